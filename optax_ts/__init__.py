@@ -1,0 +1,1 @@
+"""The stochastic two-step optimizer for Optax."""

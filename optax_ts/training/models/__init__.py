@@ -1,0 +1,1 @@
+"""The networks that `optax-ts train` offers."""

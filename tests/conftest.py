@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=50
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def strict():
+    """Refuse implicit dtype and rank promotion."""
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="session")
+def cifar10_dir():
+    if not os.environ.get("OPTAX_TS_DATA"):
+        pytest.skip("set OPTAX_TS_DATA to a copy of CIFAR-10")
+    return Path(os.environ["OPTAX_TS_DATA"])
