@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from optax_ts.training.cifar10 import local
+from optax_ts.training.cifar10 import hub, local
 from optax_ts.training.cifar10.split import Split
 
 __all__ = ["Split", "load"]
@@ -18,6 +18,4 @@ def load(data_dir: Path | None) -> tuple[Split, Split]:
     Raises:
         UserError: The data is missing, damaged or out of reach.
     """
-    if data_dir is None:
-        raise NotImplementedError
-    return local.load(data_dir)
+    return hub.load() if data_dir is None else local.load(data_dir)

@@ -17,6 +17,7 @@ from optax_ts.training.errors import UserError
 
 _PYTHON = (*(f"data_batch_{i}" for i in range(1, 6)), "test_batch")
 _BINARY = tuple(f"{name}.bin" for name in _PYTHON)
+_BATCHES = _PYTHON + _BINARY
 _MAX_UNPACKED_BYTES = 7 * batch.MAX_BYTES
 
 # Only these names are searched, so a large or unrelated directory costs one listing.
@@ -59,7 +60,7 @@ def _sources(path: Path, depth: int) -> Iterator[Path]:
     except OSError:  # A file, or a path whose fault shows when it is read.
         yield path
         return
-    if any(child.name in _PYTHON + _BINARY for child in children):
+    if any(child.name in _BATCHES for child in children):
         yield path
     for child in children if depth else ():
         if (_FOLDER if os.path.isdir(child) else _ARCHIVE).fullmatch(child.name):  # noqa: PTH112
@@ -78,6 +79,8 @@ def _read_archive(path: Path) -> dict[str, Split]:
     """Decode the batches in one pass, without writing anything to disk."""
     if path.exists() and not path.is_file():
         raise BadDataError("it is neither a file nor a folder")
+    if path.is_file() and path.name in _BATCHES:
+        raise BadDataError("it is a single batch")
     with path.open("rb") as file:
         if batch.is_web_page(file.read(64)):
             raise BadDataError("it is a web page, saved by a failed download")
@@ -90,7 +93,7 @@ def _read_archive(path: Path) -> dict[str, Split]:
                 name = PurePosixPath(member.name).name
                 if "cifar-100" in member.name:
                     raise BadDataError(f"it holds {_instead([member.name])}")
-                is_batch = name in _PYTHON + _BINARY and member.isfile()
+                is_batch = name in _BATCHES and member.isfile()
                 if is_batch and (content := archive.extractfile(member)):
                     batches[name] = batch.read(name, content)
             # gzip checks its CRC only at the end of the stream, after tar's padding.

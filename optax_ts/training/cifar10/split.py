@@ -5,8 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-IMAGE_SHAPE = (32, 32, 3)
-
 
 class Split(NamedTuple):
     """RGB `images` of shape (N, 32, 32, 3) and `labels` from 0 to 9 of shape (N,)."""
