@@ -130,6 +130,17 @@ def test_either_cache_alone_spares_the_network(server, tmp_path, deleted):
     assert not server.requests
 
 
+def test_a_terminal_shows_progress(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    assert_loads()
+    assert "parquet" in terminal.getvalue()
+    assert "Decoding CIFAR-10" in terminal.getvalue()
+
+
 def test_no_network_fails_without_retries(monkeypatch, fails, sleeps):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from optax_ts.training.cifar10 import hub, local
+from optax_ts.training.cifar10 import local
 from optax_ts.training.cifar10.split import Split
 
 __all__ = ["Split", "load"]
@@ -18,4 +18,8 @@ def load(data_dir: Path | None) -> tuple[Split, Split]:
     Raises:
         UserError: The data is missing, damaged or out of reach.
     """
-    return hub.load() if data_dir is None else local.load(data_dir)
+    if data_dir is not None:
+        return local.load(data_dir)
+    from optax_ts.training.cifar10 import hub  # Slow to import, and a local copy does without it.
+
+    return hub.load()
