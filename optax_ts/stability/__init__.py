@@ -1,11 +1,40 @@
 """Know before training whether the weights and the learning rate will hold."""
 
+from optax_ts.stability.conditions import Report, check_conditions
 from optax_ts.stability.curvature import sharpness
+from optax_ts.stability.design import Setting, fastest_setting, stable_setting
+from optax_ts.stability.lattice import step_down, step_up
 from optax_ts.stability.limits import (
     convergence_rate,
     is_stable,
     max_learning_rate,
     min_learning_rate,
 )
+from optax_ts.stability.plots import (
+    plot_convergence_rate,
+    plot_frequency_response,
+    plot_region,
+    plot_triangle,
+)
+from optax_ts.stability.schedule import ScheduleReport, check_schedule
 
-__all__ = ["convergence_rate", "is_stable", "max_learning_rate", "min_learning_rate", "sharpness"]
+__all__ = [
+    "Report",
+    "ScheduleReport",
+    "Setting",
+    "check_conditions",
+    "check_schedule",
+    "convergence_rate",
+    "fastest_setting",
+    "is_stable",
+    "max_learning_rate",
+    "min_learning_rate",
+    "plot_convergence_rate",
+    "plot_frequency_response",
+    "plot_region",
+    "plot_triangle",
+    "sharpness",
+    "stable_setting",
+    "step_down",
+    "step_up",
+]

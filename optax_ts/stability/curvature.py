@@ -115,13 +115,13 @@ def _hessian(
         compiled = _compile.__wrapped__(layout)
 
     def product(vector: np.ndarray) -> np.ndarray:
-        image = compiled(arrays, vector)
-        if isinstance(image, jax.core.Tracer):
+        result = compiled(arrays, vector)
+        if isinstance(result, jax.core.Tracer):
             raise ValueError(
                 "sharpness was traced, but its eigensolver runs on the host. "
                 "Call it outside jit, vmap and grad; it compiles the costly part itself."
             )
-        if not np.isfinite(image := np.asarray(image)).all():
+        if not np.isfinite(image := np.asarray(result)).all():
             raise ValueError(
                 "A Hessian-vector product holds NaN or infinity. Check that params and the data "
                 "are finite, and that the loss has second derivatives there."

@@ -1,11 +1,14 @@
 """Checks on concrete arguments, and their common type and shape."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+
+Vectors = ArrayLike | Sequence[Any]
 
 
 def checked(name: str, value: Any) -> Any:
