@@ -55,6 +55,7 @@ def plot_triangle(report: ScheduleReport | None = None, *, ax: "Axes | None" = N
     c1, c2 = path[:, steps]
     zoom = ax.inset_axes((0.56, 0.07, 0.42, 0.3))
     zoom.tick_params(labelsize="x-small")
+    zoom.locator_params(nbins=3)
     for axes in (zoom, ax):
         axes.plot(c1, c2, color="0.4", linewidth=0.6)
         dots = axes.scatter(c1, c2, c=steps, s=9, norm="symlog", zorder=3)

@@ -1,5 +1,6 @@
 """The paper's conditions at every step of a run."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -99,19 +100,26 @@ def check_schedule(
     if not isinstance(total_steps, int | np.integer) or total_steps < 1:
         raise ValueError(f"total_steps is {total_steps!r}. Pass a Python integer of 1 or more.")
     given = (learning_rate, curvature, rho0, rho1, sigma0, sigma1)
-    rate, top, *weights = (_tabulate(x, total_steps) if callable(x) else x for x in given)
+    with jax.numpy_dtype_promotion("standard"):
+        tables = iter(_tabulate([x for x in given if callable(x)], total_steps))
+    rate, top, *weights = (next(tables) if callable(x) else x for x in given)
     values = (checked_rate(rate), checked_curvature(top), *checked_weights(*weights))
     return _check(values, tuple(map(callable, given)), int(total_steps))
 
 
-def _tabulate(schedule: Callable[[Any], ArrayLike], total_steps: int) -> Any:
-    """Return the values of `schedule`, with the step as the first axis."""
-    with jax.numpy_dtype_promotion("standard"):
-        try:
-            return jax.jit(jax.vmap(lambda k: schedule(k)))(np.arange(total_steps, dtype=np.int32))
-        except Exception:  # Plain Python fails on a tracer in many ways. A real fault recurs below.
-            pass
-        return [schedule(step) for step in range(total_steps)]
+def _tabulate(schedules: list[Callable[[Any], ArrayLike]], total_steps: int) -> list[Any]:
+    """Return the values of each schedule, with the step as the first axis."""
+    if not schedules:
+        return []
+    # Compiling is most of the cost, so they share one program. It is not kept: a schedule may read
+    # a variable that has changed by the next call.
+    together = jax.jit(jax.vmap(lambda step: [schedule(step) for schedule in schedules]))
+    # Plain Python fails on a tracer in many ways. A real fault is raised again below.
+    with contextlib.suppress(Exception):
+        return together(np.arange(total_steps, dtype=np.int32))
+    if len(schedules) > 1:
+        return [_tabulate([schedule], total_steps)[0] for schedule in schedules]
+    return [[schedules[0](step) for step in range(total_steps)]]
 
 
 @jax.jit(static_argnums=(1, 2))

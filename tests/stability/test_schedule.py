@@ -40,7 +40,7 @@ def test_the_printed_ramp_fails_by_step_1000(sigma1, rate, step):
     ],
 )
 def test_takes_optax_and_plain_python_schedules(schedule):
-    report = stability.check_schedule(schedule, 0.99, total_steps=100)
+    report = stability.check_schedule(schedule, lambda _: 0.99, total_steps=100)
     assert (int(report.first_step), report.condition) == (39, "(10b)")
 
 
@@ -50,6 +50,14 @@ def test_rates_that_start_at_zero_or_fade_away_are_stable():
         report = stability.check_schedule(schedule, 1, total_steps=100, rho1=lambda _: -0.9)
         assert (bool(report), int(report.first_step), report.condition) == (True, -1, None)
         assert str(report).startswith("stable at all 100 steps")
+
+
+def test_sees_a_change_in_what_a_schedule_reads():
+    def schedule(step):
+        return rate
+
+    for rate in (1.0, 5.0):
+        assert bool(stability.check_schedule(schedule, 1, total_steps=100)) is (rate == 1)
 
 
 def test_a_double_root_without_curvature_breaks_7c():
