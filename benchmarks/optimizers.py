@@ -1,0 +1,142 @@
+"""Times one jitted, donated `update` + `apply_updates`, as a ratio to `optax.adam`.
+
+    python benchmarks/optimizers.py --out benchmarks/results
+
+The optimizers take turns in one process, and each ratio is the median over the rounds. PyTorch's
+fused Adam joins them if PyTorch is installed.
+"""
+
+import argparse
+import importlib.util
+import json
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import optax_ts
+
+NESTEROV = optax_ts.presets.nesterov(0.9)
+OPTIMIZERS = {
+    "optax.adam": optax.adam(1e-3),
+    "optax.sgd, momentum": optax.sgd(1e-3, momentum=0.9),
+    "compact_two_step": optax_ts.compact_two_step(1e-3),
+    "compact_two_step, bfloat16": optax_ts.compact_two_step(1e-3, accumulator_dtype=jnp.bfloat16),
+    "compact_two_step, Nesterov": optax_ts.compact_two_step(1e-3, **NESTEROV),
+    "compact_two_step, rho0 ramp": optax_ts.compact_two_step(
+        1e-3, rho0=optax_ts.schedules.rho0_ramp()
+    ),
+    "two_step": optax_ts.two_step(1e-3),
+    "two_step, Nesterov": optax_ts.two_step(1e-3, **NESTEROV),
+    "stochastic_two_step": optax_ts.stochastic_two_step(1e-3, steps_per_epoch=390),
+}
+# Name: (shapes of the leaves, steps in one timed round)
+TREES = {
+    "40M in 1 leaf": ([(8000, 5000)], 2),
+    "40M in 40 leaves": ([(1000, 1000)] * 40, 2),
+    "200 small leaves": ([(8 + i, 16) for i in range(200)], 50),
+    "400M in 40 leaves": ([(4000, 2500)] * 40, 1),
+}
+
+
+def jax_runner(
+    optimizer: optax.GradientTransformation, grads: list[jax.Array]
+) -> tuple[Callable[[int], None], dict[str, float]]:
+    """Returns a function that takes some steps and waits for them, and facts of its compilation."""
+
+    def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = [jnp.ones_like(grad) for grad in grads]
+    live = params, optimizer.init(params)
+    jax.clear_caches()
+    start = time.perf_counter()
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*live, grads).compile()
+    facts = {
+        "compile_s": time.perf_counter() - start,
+        "temporary_mb": compiled.memory_analysis().temp_size_in_bytes / 1e6,
+        "state_mb": sum(leaf.nbytes for leaf in jax.tree.leaves(live[1])) / 1e6,
+    }
+
+    def run(steps: int) -> None:
+        nonlocal live
+        for _ in range(steps):
+            live = compiled(*live, grads)
+        jax.block_until_ready(live)
+
+    return run, facts
+
+
+def torch_runner(shapes: list[tuple[int, int]]) -> Callable[[int], None]:
+    """The same for PyTorch's fused Adam, on the device that JAX uses."""
+    import torch
+
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    params = [torch.ones(shape, device=device, requires_grad=True) for shape in shapes]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    optimizer = torch.optim.Adam(params, lr=1e-3, fused=True)
+
+    def run(steps: int) -> None:
+        for _ in range(steps):
+            optimizer.step()
+        if device == "cuda":
+            torch.cuda.synchronize()
+
+    return run
+
+
+def measure(tree: str, names: list[str], rounds: int, torch: bool) -> dict[str, dict[str, float]]:
+    """Returns, for each optimizer, its milliseconds a step and its speed relative to Adam."""
+    shapes, steps = TREES[tree]
+    noise = jax.random.normal(jax.random.key(0), (max(a * b for a, b in shapes),))
+    grads = [noise[: a * b].reshape(a, b) for a, b in shapes]
+    runners, rows = {}, {}
+    for name in dict.fromkeys(["optax.adam", *names]):
+        runners[name], rows[name] = jax_runner(OPTIMIZERS[name], grads)
+    if torch:
+        runners["torch fused Adam"], rows["torch fused Adam"] = torch_runner(shapes), {}
+
+    seconds: dict[str, list[float]] = {name: [] for name in runners}
+    for _ in range(rounds):
+        for name, run in runners.items():
+            run(1)
+            start = time.perf_counter()
+            run(steps)
+            seconds[name].append((time.perf_counter() - start) / steps)
+    for name, row in rows.items():
+        ratios = [a / b for a, b in zip(seconds["optax.adam"], seconds[name], strict=True)]
+        low, middle, high = statistics.quantiles(ratios, n=4)
+        row.update(ms=1e3 * statistics.median(seconds[name]), ratio=middle, q1=low, q3=high)
+    return {name: {k: round(v, 3) for k, v in row.items()} for name, row in rows.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, help="folder for the results")
+    parser.add_argument("--trees", nargs="+", choices=TREES, default=list(TREES)[:3])
+    parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
+    parser.add_argument("--rounds", type=int, default=15)
+    args = parser.parse_args()
+
+    torch = importlib.util.find_spec("torch") is not None
+    results: dict[str, Any] = {"jax": jax.__version__, "device": jax.devices()[0].device_kind}
+    for tree in args.trees:
+        results[tree] = measure(tree, args.optimizers, args.rounds, torch)
+        print(tree)
+        for name, row in results[tree].items():
+            print(f"  {name:30}", *(f"{key}={value:<9g}" for key, value in row.items()))
+    if args.out:
+        args.out.mkdir(parents=True, exist_ok=True)
+        path = args.out / f"optimizers-{jax.default_backend()}-jax-{jax.__version__}.json"
+        path.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""What every optimizer here does with the leaves of a pytree."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_inexact(leaf: Any) -> bool:
+    """Says whether a leaf is real or complex, and so can be trained."""
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+
+
+def working_dtype(dtype: jax.typing.DTypeLike) -> np.dtype:
+    """Returns the type that a leaf is computed in: its own, but at least 32 bits wide."""
+    return jnp.dtype(jnp.float32 if jnp.dtype(dtype).itemsize < 4 else dtype)
+
+
+def zeros(params: Any, float_dtype: Callable[[np.dtype], Any] = lambda dtype: dtype) -> Any:
+    """Returns fresh zeros, sharded as `params` are, with None for a leaf that is not numeric."""
+
+    def one(leaf: Any) -> jax.Array | None:
+        if not (isinstance(leaf, int | float | complex) or hasattr(leaf, "dtype")):
+            return None
+        dtype = jnp.result_type(leaf)
+        if jnp.issubdtype(dtype, jnp.floating):
+            dtype = float_dtype(dtype)
+        return jnp.zeros_like(leaf, dtype=dtype)
+
+    return jax.tree.map(one, params)
+
+
+def map_leaves(step: Callable[..., tuple], outputs: int, grads: Any, *trees: Any) -> list[Any]:
+    """Maps `step` over the leaves, None included, and returns one tree for each of its outputs."""
+    leaves, structure = jax.tree.flatten(grads, is_leaf=lambda leaf: leaf is None)
+    columns = [structure.flatten_up_to(tree) for tree in trees]
+    rows = [step(*row) for row in zip(leaves, *columns, strict=True)]
+    return [structure.unflatten(row[i] for row in rows) for i in range(outputs)]

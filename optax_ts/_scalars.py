@@ -1,0 +1,92 @@
+"""Reading and checking the scalar arguments: numbers, traced values and schedules."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+
+def known(value: Any) -> float | None:
+    """Returns the value as a float, or None for a schedule or a traced value."""
+    if callable(value) or isinstance(value, jax.core.Tracer):
+        return None
+    return float(value)
+
+
+def at(value: optax.ScalarOrSchedule, count: jax.typing.ArrayLike) -> Any:
+    """Returns the value that a number or a schedule has at update `count`."""
+    return value(count) if callable(value) else value
+
+
+def as_float(value: Any) -> jax.Array:
+    """Casts to the widest float that JAX has enabled, so that scalars of any types combine."""
+    return jnp.asarray(value, dtype=jnp.result_type(float))
+
+
+def derive(formula: Callable[..., Any], *values: optax.ScalarOrSchedule) -> optax.ScalarOrSchedule:
+    """Applies `formula` to the values. The result is a schedule if any of them is one."""
+    if any(map(callable, values)):
+        return lambda count: formula(*(at(value, count) for value in values))
+    return formula(*values)
+
+
+def momentum(rho0: Any) -> jax.Array:
+    """Returns `rho0 - 1`, subtracting a Python number before it is rounded to float32."""
+    return as_float(rho0 - 1) if isinstance(rho0, int | float) else as_float(rho0) - 1
+
+
+def resolution(*values: Any) -> float:
+    """Returns the machine epsilon of the coarsest type among the values."""
+    dtypes = [jnp.result_type(value) for value in (0.0, *values)]
+    return max(float(jnp.finfo(d).eps) for d in dtypes if jnp.issubdtype(d, jnp.floating))
+
+
+def check_finite(**arguments: Any) -> None:
+    """Refuses any argument that is not a schedule, a traced scalar or one finite real number."""
+    for name, value in arguments.items():
+        if callable(value):
+            continue
+        is_number = isinstance(value, int | float | np.number | np.ndarray | jax.Array)
+        if not is_number or np.ndim(value) or jnp.iscomplexobj(value):
+            raise ValueError(f"{name}={value!r} is not a real scalar. Pass a number or a schedule.")
+        number = known(value)
+        if number is not None and not math.isfinite(number):
+            raise ValueError(f"{name}={number} is not finite. Pass a finite number or a schedule.")
+
+
+def check_positive(**arguments: Any) -> None:
+    """Refuses any concrete argument that is not a finite number above zero."""
+    check_finite(**arguments)
+    for name, value in arguments.items():
+        number = known(value)
+        if number is not None and number <= 0:
+            raise ValueError(f"{name}={number:g} is not positive. Pass a number above 0.")
+
+
+def check_rho(rho0: Any, rho1: Any = None, *, name: str = "rho0") -> None:
+    """Refuses concrete weights for which `z**2 - rho0 z - rho1` has a root outside |z| = 1."""
+    check_finite(**{name: rho0})
+    first = known(rho0)
+    if rho1 is None:
+        if first is not None and abs(first - 1) > 1:
+            raise ValueError(
+                f"{name}={first:g} puts a root of rho at {first - 1:g}, outside the unit circle, "
+                f"so the weights would blow up. Use {name} = 1 + momentum, such as 1.9."
+            )
+        return
+    check_finite(rho1=rho1)
+    second = known(rho1)
+    if first is None or second is None:
+        return
+    # Condition (9) with its fraction cleared. A consistent pair sits on the boundary.
+    if abs(second) > 1 or abs(first) > 1 - second + resolution(rho0, rho1):
+        radius = np.abs(np.roots([1, -first, -second])).max()
+        raise ValueError(
+            f"rho0={first:g} and rho1={second:g} give rho a root of modulus {radius:.6g}, outside "
+            "the unit circle, so the weights would blow up. Leave rho1 out, which makes it "
+            "1 - rho0, and use rho0 = 1 + momentum, such as 1.9."
+        )
