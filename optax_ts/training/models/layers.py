@@ -1,8 +1,14 @@
 """The blocks that the networks share."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
 
 from optax_ts.training.conv import conv_general_dilated
@@ -11,6 +17,35 @@ from optax_ts.training.conv import conv_general_dilated
 def scaled(features: int, width: float) -> int:
     """`features * width`, rounded to a multiple of 8 and at least 8."""
     return max(8, 8 * round(features * width / 8))
+
+
+def _uniform(gain: float) -> nnx.Initializer:
+    """Uniform weights of variance `gain / fan_in`.
+
+    NumPy draws them, from the JAX key: `jax.random` would compile a program for every shape.
+    """
+
+    def init(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        bound = math.sqrt(3 * gain / math.prod(shape[:-1]))
+
+        def draw(seed: jax.Array) -> np.ndarray:
+            weights = np.random.default_rng(np.asarray(seed)).random(shape, np.float32)
+            weights -= 0.5
+            weights *= 2 * bound
+            return weights.astype(dtype, copy=False)
+
+        seed = jax.random.key_data(key)
+        if isinstance(seed, jax.core.Tracer):
+            result = jax.ShapeDtypeStruct(shape, dtype)
+            return jax.pure_callback(draw, result, seed, vmap_method="sequential")
+        return jax.device_put(draw(seed))
+
+    return init
+
+
+# One object each, so that two models built alike have equal graph definitions.
+_BEFORE_RELU = _uniform(gain=2.0)
+_BEFORE_SOFTMAX = _uniform(gain=1 / 3)
 
 
 def conv(
@@ -24,7 +59,7 @@ def conv(
     dtype: DTypeLike,
     rngs: nnx.Rngs,
 ) -> nnx.Conv:
-    """A square convolution with SAME padding, on the fast path."""
+    """A square convolution with SAME padding and He's initialisation, on the fast path."""
     return nnx.Conv(
         in_features,
         out_features,
@@ -33,18 +68,98 @@ def conv(
         feature_group_count=groups,
         use_bias=use_bias,
         dtype=dtype,
-        kernel_init=nnx.initializers.he_normal(),
+        kernel_init=_BEFORE_RELU,
         conv_general_dilated=conv_general_dilated,
         rngs=rngs,
     )
 
 
-def batch_norm(features: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.BatchNorm:
-    """Batch norm with float32 statistics."""
-    return nnx.BatchNorm(features, momentum=0.9, dtype=dtype, rngs=rngs)
+def dense(in_features: int, out_features: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Linear:
+    """A hidden layer with He's initialisation."""
+    return nnx.Linear(in_features, out_features, dtype=dtype, kernel_init=_BEFORE_RELU, rngs=rngs)
+
+
+def classifier(in_features: int, num_classes: int, *, rngs: nnx.Rngs) -> nnx.Linear:
+    """The last layer. It starts small, and gives float32 logits from 16-bit features too."""
+    return nnx.Linear(in_features, num_classes, kernel_init=_BEFORE_SOFTMAX, rngs=rngs)
+
+
+class _BatchNorm(nnx.BatchNorm):
+    """Batch norm over the last axis as one multiply-add, whose gradient needs only two sums.
+
+    Unlike Flax's, it does not round the running statistics to a 16-bit `dtype` before using them.
+    """
+
+    def __call__(
+        self,
+        x: jax.Array,
+        use_running_average: bool | None = None,
+        *,
+        mask: jax.Array | None = None,
+    ) -> jax.Array:
+        assert self.scale is not None
+        assert self.bias is not None
+        if use_running_average is None:
+            use_running_average = self.use_running_average
+        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        if use_running_average:
+            mean, var = self.mean[...], self.var[...]
+        else:
+            mean, var = _moments(x, mask)
+            for average, value in ((self.mean, mean), (self.var, var)):
+                value = self.momentum * average[...] + (1 - self.momentum) * value
+                average[...] = lax.stop_gradient(value).astype(average.dtype)
+        y = _normalize(x, mean, var, self.scale[...], self.bias[...], self.epsilon)
+        return y.astype(self.dtype)
+
+
+@jax.jit
+def _moments(x: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    axes = range(x.ndim - 1)
+    mean = jnp.mean(x, axes, where=mask)
+    return mean, jnp.maximum(jnp.mean(x * x, axes, where=mask) - mean * mean, 0)
+
+
+@jax.jit
+def _normalize(
+    x: jax.Array, mean: jax.Array, var: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float
+) -> jax.Array:
+    gain = scale * lax.rsqrt(var + epsilon)
+    return x * jnp.broadcast_to(gain, x.shape) + jnp.broadcast_to(bias - mean * gain, x.shape)
+
+
+def batch_norm(
+    features: int, *, epsilon: float = 1e-5, dtype: DTypeLike, rngs: nnx.Rngs
+) -> nnx.BatchNorm:
+    """Batch norm with momentum 0.9 and float32 statistics."""
+    return _BatchNorm(features, momentum=0.9, epsilon=epsilon, dtype=dtype, rngs=rngs)
 
 
 def max_pool(x: jax.Array) -> jax.Array:
-    """The maximum over 2 x 2 windows, at stride 2."""
-    n, h, w, c = x.shape
-    return jnp.max(x.reshape(n, h // 2, 2, w // 2, 2, c), axis=(2, 4))
+    """The maximum over 2 x 2 windows at stride 2, in NHWC. An odd last row or column is dropped."""
+    batch, height, width, features = x.shape
+    x = x[:, : height // 2 * 2, : width // 2 * 2]
+    return _window_max(x.reshape(batch, height // 2, 2, width // 2, 2, features))
+
+
+def _corners(windows: jax.Array) -> list[jax.Array]:
+    return [windows[:, :, row, :, column] for row in (0, 1) for column in (0, 1)]
+
+
+@jax.custom_jvp
+def _window_max(windows: jax.Array) -> jax.Array:
+    a, b, c, d = _corners(windows)
+    return jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
+
+
+@_window_max.defjvp
+def _window_max_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """Follow the first maximum of each window, through a mask: a CPU scatters slowly."""
+    (windows,), (tangent,) = primals, tangents
+    top = _window_max(windows)
+    a, b, c, _ = _corners(windows)
+    first = jnp.where(a == top, 0, jnp.where(b == top, 1, jnp.where(c == top, 2, 3)))
+    chosen = first[:, :, None, :, None] == jnp.arange(4).reshape(1, 1, 2, 1, 2, 1)
+    return top, jnp.where(chosen, tangent, 0).sum(axis=(2, 4))
