@@ -168,10 +168,11 @@ _ROW_OF_TWO = _Algorithm(
 
 def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """A 3 x 3 convolution with SAME padding, by Winograd's method along both axes."""
-    batch, height, width, features = x.shape
+    batch, height, width, _ = x.shape
     dtype = x.dtype
     # The transforms amplify rounding too much for 16 bits.
-    x, kernel = (a.astype(jnp.promote_types(dtype, jnp.float32)) for a in (x, kernel))
+    if dtype.itemsize < 4:
+        x, kernel = x.astype(jnp.float32), kernel.astype(jnp.float32)
 
     if height == width <= 4:
         algorithm = _ROW_OF_TWO if height == 2 else _ROW_OF_FOUR

@@ -101,7 +101,8 @@ class _BatchNorm(nnx.BatchNorm):
         assert self.bias is not None
         if use_running_average is None:
             use_running_average = self.use_running_average
-        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        if x.dtype.itemsize < 4:
+            x = x.astype(jnp.float32)
         if use_running_average:
             mean, var = self.mean[...], self.var[...]
         else:

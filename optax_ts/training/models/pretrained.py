@@ -63,7 +63,7 @@ def _fetch() -> dict[str, np.ndarray]:
 
     try:
         path = huggingface_hub.hf_hub_download(REPOSITORY, "model.safetensors")
-    except OSError as error:
+    except Exception as error:  # A broken transfer raises the HTTP client's own errors.
         raise UserError(
             f"cannot download {REPOSITORY} from the Hugging Face Hub ({type(error).__name__}); "
             "check the connection, set HF_HOME to a cache that holds it, or train from scratch"
