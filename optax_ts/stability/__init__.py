@@ -17,6 +17,7 @@ from optax_ts.stability.plots import (
     plot_triangle,
 )
 from optax_ts.stability.schedule import ScheduleReport, check_schedule
+from optax_ts.stability.suggestion import suggest_learning_rate
 
 __all__ = [
     "Report",
@@ -37,4 +38,5 @@ __all__ = [
     "stable_setting",
     "step_down",
     "step_up",
+    "suggest_learning_rate",
 ]

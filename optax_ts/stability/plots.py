@@ -195,7 +195,9 @@ def _axes(ax: "Axes | None") -> "Axes":
     try:
         import matplotlib.pyplot as plt
     except ImportError as error:
-        raise ImportError("Plots need matplotlib: pip install 'optax-ts[plot]'.") from error
+        raise ImportError(
+            "Plots need matplotlib, the [plot] extra: pip install matplotlib"
+        ) from error
     return plt.subplots(layout="constrained")[1]
 
 
