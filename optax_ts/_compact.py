@@ -23,7 +23,7 @@ class ScaleByTwoStepState(NamedTuple):
         carry: The next update, less the term in the next gradient.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # Optax's name, which hides tuple.count
     carry: optax.Updates
 
 

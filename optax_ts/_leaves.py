@@ -34,6 +34,7 @@ def zeros(params: Any, float_dtype: Callable[[np.dtype], Any] = lambda dtype: dt
 
 def map_leaves(step: Callable[..., tuple], outputs: int, grads: Any, *trees: Any) -> list[Any]:
     """Maps `step` over the leaves, None included, and returns one tree for each of its outputs."""
+    structure: Any
     leaves, structure = jax.tree.flatten(grads, is_leaf=lambda leaf: leaf is None)
     columns = [structure.flatten_up_to(tree) for tree in trees]
     rows = [step(*row) for row in zip(leaves, *columns, strict=True)]

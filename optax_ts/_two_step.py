@@ -20,7 +20,7 @@ class TwoStepState(NamedTuple):
         prev_grads: g[k-1].
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # Optax's name, which hides tuple.count
     prev_params: optax.Params
     prev_grads: optax.Updates
 

@@ -1,14 +1,10 @@
 """What every optimizer here promises. Numbers in names are threads of google-deepmind/optax."""
 
-import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
-from flax.training.train_state import TrainState
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -296,11 +292,12 @@ def test_state_is_sharded_as_the_weights_are_1714(make, axis_type):
 
 
 def through_flax(tree, blank, folder):
-    return flax.serialization.from_bytes(blank, flax.serialization.to_bytes(tree))
+    serialization = pytest.importorskip("flax.serialization")
+    return serialization.from_bytes(blank, serialization.to_bytes(tree))
 
 
 def through_orbax(tree, blank, folder):
-    with ocp.StandardCheckpointer() as checkpointer:
+    with pytest.importorskip("orbax.checkpoint").StandardCheckpointer() as checkpointer:
         checkpointer.save(folder / "state", tree)
         checkpointer.wait_until_finished()
         return checkpointer.restore(folder / "state", blank)
@@ -315,13 +312,15 @@ def test_a_restored_run_goes_on_bit_for_bit(make, store, tmp_path):
 
 
 def test_train_state_equals_the_plain_loop(make):
-    state = TrainState.create(apply_fn=None, params=weights(), tx=make(0.1))
+    module = pytest.importorskip("flax.training.train_state")
+    state = module.TrainState.create(apply_fn=None, params=weights(), tx=make(0.1))
     for _ in range(3):
         state = state.apply_gradients(grads=jax.grad(bowl)(state.params))
     close(state.params, descend(make(0.1), weights())[0])
 
 
 def test_nnx_optimizer_equals_the_plain_loop(make):
+    nnx = pytest.importorskip("flax.nnx")
     model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
     expected, _ = descend(make(0.1), model.kernel[...])
     optimizer = nnx.Optimizer(model, make(0.1), wrt=nnx.Param)

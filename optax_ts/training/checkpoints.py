@@ -1,0 +1,91 @@
+"""Orbax checkpoints. The leader alone reads and writes them, so machines need share no disk."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from optax_ts.training import folder
+from optax_ts.training.errors import UserError
+
+T = TypeVar("T")
+
+
+class Checkpoint(NamedTuple):
+    """A state as named arrays, and the run's progress as JSON."""
+
+    arrays: dict[str, np.ndarray]
+    progress: dict[str, Any]
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def to_arrays(tree: Any) -> dict[str, np.ndarray]:
+    """Copies a tree to the host, naming each leaf by its path. A key becomes its raw words."""
+    local = jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)
+    return {
+        _name(path): np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf, order="C")
+        for path, leaf in jax.tree.leaves_with_path(local)
+    }
+
+
+def from_arrays(arrays: dict[str, np.ndarray], like: T) -> T:
+    """Undoes `to_arrays`."""
+
+    def one(path: Any, leaf: Any) -> Any:
+        array: Any = arrays[_name(path)]
+        return jax.random.wrap_key_data(array) if _is_key(leaf) else array
+
+    return jax.tree.map_with_path(one, like)
+
+
+def _manager(run: Path) -> ocp.CheckpointManager:
+    directory = (run / "checkpoints").resolve()
+    directory.mkdir(exist_ok=True)
+    options = ocp.CheckpointManagerOptions(
+        # Orbax writes under a temporary name, renames, and only then deletes the older one.
+        max_to_keep=1,
+        cleanup_tmp_directories=True,
+        create=False,
+        enable_async_checkpointing=False,
+        multiprocessing_options=ocp.options.MultiprocessingOptions(active_processes={0}),
+    )
+    return ocp.CheckpointManager(directory, options=options)
+
+
+def save(run: Path, step: int, checkpoint: Checkpoint) -> None:
+    """Makes this the run's checkpoint."""
+    items = ocp.args.Composite(
+        state=ocp.args.StandardSave(checkpoint.arrays),
+        progress=ocp.args.JsonSave({"format_version": folder.FORMAT_VERSION} | checkpoint.progress),
+    )
+    with _manager(run) as manager:
+        manager.save(step, args=items)
+
+
+def restore(run: Path) -> Checkpoint | None:
+    """Returns the run's latest whole checkpoint, or None if it has none."""
+    items = ocp.args.Composite(state=ocp.args.StandardRestore(), progress=ocp.args.JsonRestore())
+    try:
+        with _manager(run) as manager:
+            if manager.latest_step() is None:
+                return None
+            stored = manager.restore(manager.latest_step(), args=items)
+    except (
+        Exception
+    ) as error:  # Orbax and TensorStore raise many types, plain Exception among them.
+        raise UserError(
+            f"The checkpoint in {run} cannot be read ({type(error).__name__}). Copy it again, "
+            f"or delete {run / 'checkpoints'} to start that run afresh."
+        ) from error
+    progress = dict(stored["progress"])
+    folder.check_version(run / "checkpoints", progress.pop("format_version", None))
+    return Checkpoint(stored["state"], progress)
