@@ -1,0 +1,140 @@
+"""Times the three networks against PyTorch and, on a CPU, VGG16 against stock Flax layers.
+
+    python benchmarks/networks.py --out DIR
+
+Each side runs in a fresh process, in turn, on the device that JAX chooses. A training step is the
+forward and backward passes and SGD with momentum, on one batch that is already on the device.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+NETWORKS = ("alexnet", "vgg16", "efficientnetv2")
+BATCH_SIZE = 128
+STEPS_PER_WAIT = {"cpu": 1, "gpu": 20}  # A GPU needs a queue of steps to stay busy.
+MIN_SAMPLES = 3
+
+
+def elapsed(action: Callable[[int], object], steps: int) -> float:
+    start = time.perf_counter()
+    action(steps)
+    return time.perf_counter() - start
+
+
+def throughput(action: Callable[[int], object], steps: int, seconds: float) -> dict[str, float]:
+    """Times a first call, which compiles, and then the median of many."""
+    first = elapsed(action, 1)
+    samples: list[float] = []
+    while len(samples) < MIN_SAMPLES or sum(samples) < seconds:
+        samples.append(elapsed(action, steps))
+    return {
+        "first_call_seconds": round(first, 2),
+        "images_per_second": round(BATCH_SIZE * steps / statistics.median(samples), 1),
+    }
+
+
+def measure(side: str, network: str, precision: str, device: str, seconds: float) -> dict[str, Any]:
+    """Measures one side in this process, which must not have imported it yet."""
+    start = time.perf_counter()
+    module = importlib.import_module("torch_networks" if side == "pytorch" else "flax_networks")
+    imported = time.perf_counter()
+    name = f"stock-{network}" if side == "stock-flax" else network
+    work = module.Workload(name, precision, device, BATCH_SIZE)
+    result = {
+        **work.facts,
+        "import_seconds": round(imported - start, 2),
+        "build_seconds": round(time.perf_counter() - imported, 2),
+    }
+    steps = STEPS_PER_WAIT[work.facts["device"]]
+    result["train"] = throughput(work.train, steps, seconds)
+    if work.facts["device"] == "cpu":  # On a GPU, a second torch.compile would take minutes.
+        result["evaluate"] = throughput(work.evaluate, steps, seconds / 2)
+    return result
+
+
+def run(side: str, network: str, device: str, args: argparse.Namespace) -> dict[str, Any]:
+    """Measures one side in a fresh process."""
+    python = args.torch_python if side == "pytorch" else sys.executable
+    job = json.dumps([side, network, args.precision, device, args.seconds])
+    row: dict[str, Any] = {"network": network, "side": side}
+    try:
+        output = subprocess.check_output([python, __file__, "--job", job], timeout=args.timeout)
+    except subprocess.TimeoutExpired:
+        return row | {"error": f"not finished after {args.timeout:g} s"}
+    except subprocess.CalledProcessError as error:
+        return row | {"error": f"exit status {error.returncode}"}
+    return row | json.loads(output.splitlines()[-1])
+
+
+def describe(row: dict[str, Any]) -> str:
+    label = f"{row['network']:15} {row['side']:11}"
+    if "error" in row:
+        return f"{label} {row['error']}"
+    rates = "".join(
+        f" {phase} {row[phase]['images_per_second']:8.1f} images/s"
+        f" (first call {row[phase]['first_call_seconds']:5.1f} s),"
+        for phase in ("train", "evaluate")
+        if phase in row
+    )
+    return f"{label}{rates} import {row['import_seconds']} s, build {row['build_seconds']} s"
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    return next(names, platform.processor())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--name", default="networks", help="the results go to OUT/NAME.json")
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=NETWORKS)
+    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--no-stock", action="store_true", help="leave out stock Flax layers")
+    parser.add_argument("--seconds", type=float, default=4, help="to time each side's training")
+    parser.add_argument("--timeout", type=float, default=240, help="seconds allowed to each side")
+    parser.add_argument("--torch-python", default=sys.executable, help="a Python with PyTorch")
+    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.job:
+        print(json.dumps(measure(*args.job)))
+        return
+
+    rows = []
+    for network in args.networks:
+        ours = run("optax_ts", network, "", args)
+        if "error" in ours:
+            sys.exit(describe(ours))
+        print(describe(ours), flush=True)
+        rows.append(ours)
+        stock = network == "vgg16" and ours["device"] == "cpu" and not args.no_stock
+        for side in ("pytorch", "stock-flax") if stock else ("pytorch",):
+            rows.append(run(side, network, ours["device"], args))
+            print(describe(rows[-1]), flush=True)
+
+    report = {
+        "processor": processor(),
+        "cores": os.cpu_count(),
+        "allocator": os.environ.get("GLIBC_TUNABLES", "default"),
+        "precision": args.precision,
+        "batch_size": BATCH_SIZE,
+        "rows": rows,
+    }
+    args.out.mkdir(parents=True, exist_ok=True)
+    (args.out / f"{args.name}.json").write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
