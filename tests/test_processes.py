@@ -128,7 +128,7 @@ def pair(start, outs, options):
 
 
 def test_two_processes_match_one_and_only_the_first_writes(start, tmp_path):
-    short = f"{RUN} --epochs 3 --train-size 96"
+    short = f"{RUN} --epochs 3 --train-size 96 --learning-rate auto"
     finish(start(tmp_path / "alone", short))
     outs = tmp_path / "first", tmp_path / "second"
     outputs = [finish(process) for process in pair(start, outs, [short] * 2)]

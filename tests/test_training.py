@@ -262,13 +262,13 @@ def small_loop():
     model, (train_set, test_set) = models.build("mlp", (8, 8, 1)), data.load("digits")
     learner, optimizer = Learner(model, train_set.size, 32), optax.sgd(0.1)
     state = learner.start(optimizer, *variables(model), 0)
-    return loop.Loop(learner, optimizer, *jax.device_put((state, train_set, test_set)))
+    return loop.Loop(learner, optax.sgd, *jax.device_put((state, train_set, test_set)))
 
 
 def test_memory_stays_flat_over_the_epochs():
     running, held = small_loop(), []
     for _ in range(6):
-        list(running.steps())
+        list(running.steps(0.1))
         running.end_epoch()
         held.append(sum(array.nbytes for array in jax.live_arrays()))
     assert max(held[1:]) <= held[0]
@@ -276,12 +276,12 @@ def test_memory_stays_flat_over_the_epochs():
 
 def test_the_accelerator_path_reads_back_once_an_epoch_and_agrees(monkeypatch):
     expected = small_loop()
-    list(expected.steps())
+    list(expected.steps(0.1))
     monkeypatch.setattr(loop, "_on_cpu", lambda: False)
     running, reads = small_loop(), []
     monkeypatch.setattr(running, "_check_losses", lambda first: reads.append(running.step))
     with jax.transfer_guard("disallow"):
-        assert list(running.steps()) == list(range(1, 45))
+        assert list(running.steps(0.1)) == list(range(1, 45))
     assert reads == [44]
     np.testing.assert_allclose(running.state.losses, expected.state.losses, rtol=1e-4)
 

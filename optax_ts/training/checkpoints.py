@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from optax_ts.training import folder
+from optax_ts.training import cluster, folder
 from optax_ts.training.errors import UserError
 
 T = TypeVar("T")
@@ -30,10 +30,9 @@ def _is_key(leaf: Any) -> bool:
 
 def to_arrays(tree: Any) -> dict[str, np.ndarray]:
     """Copies a tree to the host, naming each leaf by its path. A key becomes its raw words."""
-    local = jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)
     return {
         _name(path): np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf, order="C")
-        for path, leaf in jax.tree.leaves_with_path(local)
+        for path, leaf in jax.tree.leaves_with_path(cluster.local(tree))
     }
 
 

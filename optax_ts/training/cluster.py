@@ -74,6 +74,11 @@ def batch_sharding(batch_size: int, devices_each: int | None) -> jax.NamedShardi
     return jax.NamedSharding(mesh, jax.P("batch"))
 
 
+def local(tree: T) -> T:
+    """Returns this process's own copy of a replicated tree."""
+    return jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)
+
+
 def replicate(tree: T, everywhere: jax.NamedSharding) -> T:
     """Puts a whole copy of the tree, which every process holds, on every device."""
 

@@ -38,7 +38,7 @@ class Loop:
     def __init__(
         self,
         learner: Learner,
-        optimizer: optax.GradientTransformation,
+        optimizer_at: Callable[[jax.Array], optax.GradientTransformation],
         state: State,
         train: Examples,
         test: Examples,
@@ -54,18 +54,22 @@ class Loop:
         self._shuffle = compiled(learner.shuffle, state.key, state.step)
         order = self._shuffle(state.key, state.step)
 
-        def advance(state: State, train: Examples, order: jax.Array, count: Any) -> State:
+        def advance(
+            state: State, train: Examples, order: jax.Array, rate: Any, count: Any
+        ) -> State:
             def one(_: Any, state: State) -> State:
-                return learner.step(optimizer, state, train, order)
+                return learner.step(optimizer_at(rate), state, train, order)
 
             # A GPU would ask the host about a loop of unknown length at every turn.
             return jax.lax.fori_loop(0, count, one, state) if _on_cpu() else one(0, state)
 
-        self._advance = compiled(advance, state, train, order, 1, donate_argnums=0)
+        self._advance = compiled(
+            advance, state, train, order, self._scalar(1.0), 1, donate_argnums=0
+        )
         self._score = compiled(learner.score, state.params, state.others, test)
         self._stride = _FEWEST_STEPS if _on_cpu() else 1
 
-    def steps(self) -> Iterator[int]:
+    def steps(self, rate: float) -> Iterator[int]:
         """Takes the steps that are left of the current epoch, yielding the count as it grows.
 
         A CPU takes about a second's steps in each call, because every call faults in its scratch
@@ -75,9 +79,10 @@ class Loop:
         last = first + self._learner.steps_per_epoch
         begun = time.perf_counter() - self.seconds
         order = self._shuffle(self.state.key, self.state.step)
+        on_device = self._scalar(rate)
         while self.step < last:
             count = min(self._stride, last - self.step)
-            self.state = self._advance(self.state, self._train, order, count)
+            self.state = self._advance(self.state, self._train, order, on_device, count)
             self.step += count
             if _on_cpu() or self.step == last:
                 self._check_losses(first)
@@ -85,6 +90,13 @@ class Loop:
             if _on_cpu() and jax.process_count() == 1:  # Processes must all make the same calls.
                 self._stride = max(_FEWEST_STEPS, int((self.step - first) / self.seconds))
             yield self.step
+
+    def try_steps(self, state: State, rate: float, count: int) -> State:
+        """Returns another state, which it donates, after some steps. The run is not affected."""
+        order = self._shuffle(state.key, state.step)
+        for _ in range(count):
+            state = self._advance(state, self._train, order, self._scalar(rate), 1)
+        return state
 
     def check(self) -> None:
         """Waits for the steps in flight, and raises `Diverged` if a loss was not finite."""
@@ -107,6 +119,9 @@ class Loop:
             "test_accuracy": hits / self._test.size,
             "train_seconds": seconds,
         }
+
+    def _scalar(self, value: float) -> jax.Array:
+        return jax.device_put(np.float32(value), self.state.step.sharding)
 
     def _check_losses(self, first: int) -> None:
         losses = np.array(self.state.losses)

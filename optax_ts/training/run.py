@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import optax
 from flax import nnx
+from jax.typing import ArrayLike
 from rich.console import Console
 from rich.progress import Progress
 
@@ -64,14 +66,14 @@ class _Run:
         if not cluster.all_agree(settings):
             raise UserError("The processes differ in their options or data. Start them all alike.")
         self.out, saved = cluster.from_leader(lambda: self._open_folder(settings, held))
-        self.rate = saved.progress["learning_rate"] if saved else self._starting_rate(model)
-        self.history: list[results.Metrics] = saved.progress["history"] if saved else []
         self.console.print(
-            f"{config.model} ({self.size:,} weights, {config.precision}) on {config.dataset}, "
-            f"{config.optimizer} at a rate of {self.rate:.3g}, "
-            f"{sharding.num_devices} x {jax.local_devices()[0].device_kind}"
+            f"Compiling {config.model} ({self.size:,} weights, {config.precision}) "
+            f"for {sharding.num_devices} x {jax.local_devices()[0].device_kind}"
         )
         self.loop = self._compile(model, saved, sharding.update(spec=jax.P()))
+        self.rate = saved.progress["learning_rate"] if saved else self._starting_rate()
+        self.history: list[results.Metrics] = saved.progress["history"] if saved else []
+        self.console.print(f"{config.optimizer} on {config.dataset}, at a rate of {self.rate:.3g}")
         self.saved_at, self.saved_step = -math.inf, self.loop.step
         if config.resume:
             found = "Resuming" if saved else f"{self.out} has no checkpoint. Starting"
@@ -123,27 +125,26 @@ class _Run:
         held.enter_context(folder.claim(out, "train", settings, resume=config.resume, extra=extra))
         return out, checkpoints.restore(out) if config.resume else None
 
-    def _starting_rate(self, model: nnx.Module) -> float:
+    def _starting_rate(self) -> float:
         if isinstance(self.config.learning_rate, int | float):
             return self.config.learning_rate
         weights = OPTIMIZERS[self.config.optimizer].weights
         assert weights is not None
-        return cluster.from_leader(
-            lambda: auto_rate.suggest(self.learner, model, self.train_set, weights)
-        )
+        return auto_rate.suggest(self.loop, self.learner, self.train_set, weights)
 
     def _compile(
         self, model: nnx.Module, saved: checkpoints.Checkpoint | None, everywhere: jax.NamedSharding
     ) -> Loop:
-        optimizer = OPTIMIZERS[self.config.optimizer].build(self.rate, self.length)
+        def optimizer_at(rate: ArrayLike) -> optax.GradientTransformation:
+            return OPTIMIZERS[self.config.optimizer].build(rate, self.length)
+
         start = jax.jit(self.learner.start, static_argnums=0)
-        state = start(optimizer, *variables(model), self.config.seed)
+        state = start(optimizer_at(1.0), *variables(model), self.config.seed)
         if saved:
             state = checkpoints.from_arrays(saved.arrays, state)
         placed = cluster.replicate((state, self.train_set, self.test_set), everywhere)
-        return Loop(
-            self.learner, optimizer, *placed, saved.progress["epoch_seconds"] if saved else 0.0
-        )
+        seconds = saved.progress["epoch_seconds"] if saved else 0.0
+        return Loop(self.learner, optimizer_at, *placed, seconds)
 
     def _run_epochs(self) -> None:
         loop, total = self.loop, self.length.total_steps
@@ -152,7 +153,7 @@ class _Run:
         with deferred_interrupts() as asked_to_stop, bar:
             row = bar.add_task("training", total=total, completed=loop.step)
             while loop.step < total and not asked_to_stop.is_set():
-                for step in loop.steps():
+                for step in loop.steps(self.rate):
                     bar.update(row, completed=step)
                     if asked_to_stop.is_set():
                         loop.check()
