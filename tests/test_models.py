@@ -77,7 +77,7 @@ def test_bfloat16_computes_in_16_bits_over_float32_weights(network):
 
 
 def test_sgd_with_momentum_fits_a_batch():
-    model = narrow(VGG16)
+    model = narrow(AlexNet)  # With no batch norm, it depends most on how its weights start.
     model.dropout.deterministic = True
     optimizer = nnx.Optimizer(model, optax.sgd(0.01, momentum=0.9), wrt=nnx.Param)
 
@@ -91,7 +91,7 @@ def test_sgd_with_momentum_fits_a_batch():
         optimizer.update(model, grads)
         return value
 
-    losses = [step(model, optimizer) for _ in range(25)]
+    losses = [step(model, optimizer) for _ in range(40)]
     assert losses[0] == pytest.approx(np.log(7), abs=0.3)
     assert losses[-1] < 0.1
 
