@@ -133,7 +133,8 @@ def _filter(
     _scalars.check_finite(sigma0=sigma0, sigma1=sigma1)
     _scalars.check_rho(rho0)
     if accumulator_dtype is not None:
-        accumulator_dtype = jax.dtypes.canonicalize_dtype(accumulator_dtype)
+        # `inject_hyperparams` takes jnp.bfloat16 for a schedule, and passes an array of that type.
+        accumulator_dtype = jnp.result_type(accumulator_dtype)
         if not jnp.issubdtype(accumulator_dtype, jnp.floating):
             raise ValueError(
                 f"accumulator_dtype={accumulator_dtype} is not a floating-point type. "

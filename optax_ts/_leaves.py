@@ -22,9 +22,12 @@ def zeros(params: Any, float_dtype: Callable[[np.dtype], Any] = lambda dtype: dt
     """Returns fresh zeros, sharded as `params` are, with None for a leaf that is not numeric."""
 
     def one(leaf: Any) -> jax.Array | None:
-        if not (isinstance(leaf, int | float | complex) or hasattr(leaf, "dtype")):
+        is_array = hasattr(leaf, "dtype") and not isinstance(leaf, type)
+        if not (is_array or isinstance(leaf, int | float | complex)):
             return None
         dtype = jnp.result_type(leaf)
+        if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+            return None
         if jnp.issubdtype(dtype, jnp.floating):
             dtype = float_dtype(dtype)
         return jnp.zeros_like(leaf, dtype=dtype)

@@ -36,7 +36,19 @@ def derive(formula: Callable[..., Any], *values: optax.ScalarOrSchedule) -> opta
 
 def momentum(rho0: Any) -> jax.Array:
     """Returns `rho0 - 1`, subtracting a Python number before it is rounded to float32."""
-    return as_float(rho0 - 1) if isinstance(rho0, int | float) else as_float(rho0) - 1
+    if isinstance(rho0, int | float):
+        return as_float(rho0 - 1)
+    return keep_damped(as_float(rho0) - 1, rho0)
+
+
+def keep_damped(momentum: jax.Array, source: Any) -> jax.Array:
+    """Takes a momentum of 1 that came in 16 bits for one just below, rounded up.
+
+    `inject_hyperparams` casts to the type of the weights, and in bfloat16 1.999 is 2.
+    """
+    if jnp.result_type(source) not in (jnp.bfloat16, jnp.float16):
+        return momentum
+    return jnp.where(momentum == 1, 1 - resolution(source) / 4, momentum)
 
 
 def resolution(*values: Any) -> float:

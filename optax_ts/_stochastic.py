@@ -1,6 +1,7 @@
 """Algorithm 2 of the paper: the two-step method under its three schedules."""
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
@@ -17,7 +18,7 @@ def stochastic_two_step(
     rho0_end: optax.ScalarOrSchedule | None = None,
     rho0_steps: ArrayLike | None = None,
     sigma0: optax.ScalarOrSchedule = 1.0,
-    sigma0_end: optax.ScalarOrSchedule = 1.5,
+    sigma0_end: optax.ScalarOrSchedule | None = None,
     sigma0_steps: ArrayLike = 10_000,
     sigma1: optax.ScalarOrSchedule = 0.1,
     decay_epochs: ArrayLike = 20,
@@ -40,7 +41,8 @@ def stochastic_two_step(
         rho0_end: Where it ends; by default halfway from `rho0` to 2.
         rho0_steps: Its length; by default 500 epochs.
         sigma0: Where the `sigma0` ramp starts.
-        sigma0_end: Where it ends.
+        sigma0_end: Where it ends. By default it rises by half, to the paper's 1.5 from 1. If
+            `sigma1` is negative it rises by half of `sigma0 + sigma1`, the gain of the sigmas.
         sigma0_steps: Its length.
         sigma1: Weight of the previous gradient.
         decay_epochs: Epochs between two cuts of the rate.
@@ -62,16 +64,17 @@ def stochastic_two_step(
         >>> print(updates)
         -1.0
     """
-    _scalars.check_finite(
-        learning_rate=learning_rate, sigma0=sigma0, sigma0_end=sigma0_end, sigma1=sigma1
-    )
+    _scalars.check_finite(learning_rate=learning_rate, sigma0=sigma0, sigma1=sigma1)
     _scalars.check_positive(
         steps_per_epoch=steps_per_epoch, sigma0_steps=sigma0_steps, decay_epochs=decay_epochs
     )
     _scalars.check_rho(rho0)
     epoch = _scalars.as_float(steps_per_epoch)
     if rho0_end is None:
-        rho0_end = _scalars.derive(lambda start: 1 + _scalars.as_float(start) / 2, rho0)
+        rho0_end = _scalars.derive(lambda start: 1.5 + _scalars.momentum(start) / 2, rho0)
+    if sigma0_end is None:
+        sigma0_end = _scalars.derive(_raised_by_half, sigma0, sigma1)
+    _scalars.check_finite(sigma0_end=sigma0_end)
     if rho0_steps is None:
         rho0_steps = 500 * epoch
     _scalars.check_rho(rho0_end, name="rho0_end")
@@ -89,6 +92,11 @@ def stochastic_two_step(
         weights = schedules.hold_stable(rate, curvature, **weights)
         _check_start(learning_rate, curvature, rho0, sigma0, sigma1)
     return two_step(rate, **weights)
+
+
+def _raised_by_half(sigma0: ArrayLike, sigma1: ArrayLike) -> jax.Array:
+    sigma0, sigma1 = _scalars.as_float(sigma0), _scalars.as_float(sigma1)
+    return sigma0 + (sigma0 + jnp.minimum(sigma1, 0)) / 2
 
 
 def _check_start(*arguments: optax.ScalarOrSchedule) -> None:

@@ -149,7 +149,7 @@ def _momentum_and_leak(rho0: Any, rho1: Any) -> tuple[jax.Array, jax.Array | Non
     # In bfloat16, 1.95 - 0.95 is 1.0039. Taken at its word, that grows u by 0.4% a step.
     leak = momentum + _scalars.as_float(rho1)
     leak = jnp.where(jnp.abs(leak) <= _scalars.resolution(rho0, rho1), 0, leak)
-    return -_scalars.as_float(rho1), leak
+    return _scalars.keep_damped(-_scalars.as_float(rho1), rho1), leak
 
 
 def _previous(count: jax.Array, prev_param: jax.Array, param: jax.Array) -> jax.Array:
@@ -185,8 +185,10 @@ def _step(
     if param.dtype != dtype:
         # Two 16-bit weights differ by the rounded step, which is far too coarse to be momentum.
         step = _in_place.stored(step)
-        update = step.astype(param.dtype)
-        last = _in_place.stored(param + update).astype(dtype)
+        # XLA may skip a cast to 16 bits and back, but `last` must be what the caller will hold.
+        bits = jnp.finfo(dtype).nexp, jnp.finfo(param.dtype).nmant
+        update = jax.lax.reduce_precision(step, *bits).astype(param.dtype)
+        last = jax.lax.reduce_precision(_in_place.stored(param + update).astype(dtype), *bits)
         kept = last - step
     elif recover and _in_place.on_cpu():
         # The weights are overwritten first, which saves one pass over memory in four. The step is

@@ -55,7 +55,10 @@ def rho0_ramp(
     """
     _scalars.check_rho(init_value, name="init_value")
     _scalars.check_rho(end_value, name="end_value")
-    return _ramp(init_value, end_value, transition_steps)
+    start, end = (
+        _scalars.derive(lambda v: 1 + _scalars.momentum(v), x) for x in (init_value, end_value)
+    )
+    return _ramp(start, end, transition_steps)
 
 
 def sigma0_ramp(
@@ -124,7 +127,8 @@ def hold_stable(
     With h = learning_rate * curvature and m = rho0 - 1, the region is `h sigma1 < 1 - m` and
     `h (sigma0 - sigma1) < 2 (1 + m)`, with m below 1. At each step, each of the two weights goes
     at most 90% of the way from its value at step 0 to that boundary. The boundary recedes as the
-    rate falls, and the weights then go on rising.
+    rate falls, and the weights then go on rising. Neither is pushed below its start, so a rate that
+    is too high for the starting weights stays so; `stability.check_schedule` finds that.
 
     Args:
         learning_rate: The rate that the weights will be used with.
@@ -152,8 +156,8 @@ def hold_stable(
         return read(learning_rate, count) * read(curvature, count)
 
     def hold(weight: optax.ScalarOrSchedule, boundary: jax.Array, count: ArrayLike) -> jax.Array:
-        room = boundary - read(weight, jnp.zeros_like(count))
-        return jnp.minimum(read(weight, count), boundary - (1 - _REACH) * jnp.abs(room))
+        start = read(weight, jnp.zeros_like(count))
+        return jnp.minimum(read(weight, count), start + _REACH * jnp.maximum(boundary - start, 0))
 
     def held_rho0(count: ArrayLike) -> jax.Array:
         return hold(rho0, 2 - jnp.maximum(h(count) * read(sigma1, count), 0), count)

@@ -220,6 +220,21 @@ def test_verdicts_on_the_papers_claims(momentum, adam, bends, expected):
     assert list(verdicts.values()) == ["adam b", *expected]
 
 
+def test_a_study_leaves_another_summary_alone(tmp_path, capsys):
+    (tmp_path / "summary.json").write_text("mine")
+    assert cli.main(["compare", "--study", "causes", "--out", str(tmp_path)]) == 1
+    assert "already holds other results" in capsys.readouterr().err
+    assert (tmp_path / "summary.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("model", "epochs"), [("alexnet", 150), ("efficientnetv2", 50)])
+def test_at_full_scale_the_rate_halves_after_20_epochs(model, epochs):
+    optimizer = studies.contenders("paper", model)["algorithm 2"].build(1.0, RunLength(epochs, 1))
+    states = (optimizer.init(0.0)._replace(count=jnp.int32(k)) for k in (19, 20))
+    steps = [float(optimizer.update(jnp.ones(()), s, jnp.zeros(()))[0]) for s in states]
+    assert steps == pytest.approx([-1, -0.5], rel=0.01)
+
+
 def test_the_papers_other_rate_is_a_tenth_after_two_thirds():
     rate = studies.tenth(lambda schedule: schedule)(2.0, RunLength(15, 10))
     assert [float(rate(step)) for step in (99, 100, 149)] == pytest.approx([2, 0.2, 0.2])
@@ -236,6 +251,7 @@ def test_the_papers_other_rate_is_a_tenth_after_two_thirds():
         ({"trials": 2}, "--trials 2 is impossible"),
         ({"target": 95}, "from 0 to 1"),
         ({"validation_size": 1437}, "cannot be cut"),
+        ({"augment": True}, "augment needs images"),
         ({"minutes": 5}, "Add --out"),
         ({"optimizers": {"adam": optax.adam(0.1)}}, "not a function of the learning rate"),
     ],

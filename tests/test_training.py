@@ -154,6 +154,13 @@ def test_an_automatic_rate_works_and_is_kept_on_resuming(tmp_path):
     assert json.loads((tmp_path / "summary.json").read_text()) == summary
 
 
+def test_resuming_keeps_the_devices_and_suits_any_folder_name(tmp_path, capsys):
+    out = tmp_path / "run [1] é"
+    assert command(out, "--batch-size", 33, "--epochs", 1) == 0
+    assert cli.main(["train", "--resume", "--out", str(out)]) == 0
+    assert "Resuming at step 43" in capsys.readouterr().out
+
+
 def test_resuming_a_finished_run_changes_nothing(finished):
     before = contents(finished)
     assert command(finished, "--resume") == 0

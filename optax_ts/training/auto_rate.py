@@ -1,6 +1,6 @@
 """`--learning-rate auto`: a rate from the network's curvature."""
 
-import functools
+import math
 from typing import Any
 
 import jax
@@ -14,15 +14,15 @@ from optax_ts.training.loop import Loop
 
 # On the networks here, this many Hessian-vector products come within a tenth of the eigenvalue.
 _PRODUCTS = 6
-_ROUNDS = 6
-_STEPS_A_ROUND = 10
+_STEPS = 10
+_CALIBRATION = 1.5  # From benchmarks/auto_rate.py.
 
 
 def suggest(loop: Loop, learner: Learner, train: Examples, weights: presets.Weights) -> float:
     """Returns a starting rate, to three digits, for a method with these starting weights.
 
-    A deep network starts far sharper than it trains, and a few long steps shed that. So a copy
-    takes such steps for as long as they flatten it, and the lowest sharpness sets the rate.
+    The starting sharpness alone misleads: long steps sharpen a shallow network several times over,
+    and flatten a deep one. So a copy takes a few, and the mean of before and after sets the rate.
     """
     rule: dict[str, Any] = dict(weights)
     batch = train.batch(slice(learner.batch_size))
@@ -35,20 +35,18 @@ def suggest(loop: Loop, learner: Learner, train: Examples, weights: presets.Weig
         try:
             return stability.sharpness(loss, params, others, *batch, max_products=_PRODUCTS)
         except ValueError:  # The steps overflowed.
-            return float("inf")
+            return math.nan
 
-    state = jax.tree.map(jax.numpy.copy, loop.state)
-    lowest = cluster.from_leader(functools.partial(sharpness, state))
-    if not 0 < lowest < float("inf"):
+    before = cluster.from_leader(lambda: sharpness(loop.state))
+    if not before > 0:
         raise UserError("The loss has no curvature to go by. Give --learning-rate as a number.")
-    for _ in range(_ROUNDS):
-        bold = min(
-            5 * float(stability.suggest_learning_rate(lowest, **rule)),
-            0.9 * float(stability.max_learning_rate(lowest, **rule)),
-        )
-        state = loop.try_steps(state, bold, _STEPS_A_ROUND)
-        curvature = cluster.from_leader(functools.partial(sharpness, state))
-        if not 0 < curvature < 0.75 * lowest:
-            break
-        lowest = curvature
-    return float(f"{stability.suggest_learning_rate(lowest, **rule):.3g}")
+    bold = min(
+        5 * float(stability.suggest_learning_rate(before, **rule)),
+        0.9 * float(stability.max_learning_rate(before, **rule)),
+    )
+    moved = loop.try_steps(bold, _STEPS)
+    after = cluster.from_leader(lambda: sharpness(moved))
+    # A copy that has blown up or died must not drag the rate with it.
+    change = min(max(after / before, 0.1), 10) if after > 0 else 10
+    curvature = before * math.sqrt(change)
+    return float(f"{_CALIBRATION * stability.suggest_learning_rate(curvature, **rule):.3g}")

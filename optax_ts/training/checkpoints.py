@@ -57,13 +57,18 @@ def _manager(run: Path) -> ocp.CheckpointManager:
         enable_async_checkpointing=False,
         multiprocessing_options=ocp.options.MultiprocessingOptions(active_processes={0}),
     )
-    return ocp.CheckpointManager(directory, options=options)
+    # Orbax finds the pieces of its OCDBT format by a glob, and loses them if a path has brackets.
+    handlers = {
+        "state": ocp.PyTreeCheckpointHandler(use_ocdbt=False),
+        "progress": ocp.JsonCheckpointHandler(),
+    }
+    return ocp.CheckpointManager(directory, options=options, item_handlers=handlers)
 
 
 def save(run: Path, step: int, checkpoint: Checkpoint) -> None:
     """Makes this the run's checkpoint."""
     items = ocp.args.Composite(
-        state=ocp.args.StandardSave(checkpoint.arrays),
+        state=ocp.args.PyTreeSave(checkpoint.arrays),
         progress=ocp.args.JsonSave({"format_version": folder.FORMAT_VERSION} | checkpoint.progress),
     )
     with _manager(run) as manager:
@@ -72,7 +77,7 @@ def save(run: Path, step: int, checkpoint: Checkpoint) -> None:
 
 def restore(run: Path) -> Checkpoint | None:
     """Returns the run's latest whole checkpoint, or None if it has none."""
-    items = ocp.args.Composite(state=ocp.args.StandardRestore(), progress=ocp.args.JsonRestore())
+    items = ocp.args.Composite(state=ocp.args.PyTreeRestore(), progress=ocp.args.JsonRestore())
     try:
         with _manager(run) as manager:
             if manager.latest_step() is None:

@@ -57,8 +57,11 @@ def _run(args: list[str]) -> None:
     stored = folder.read_config(config.out) if config.resume and config.out else None
     if stored is not None and stored["command"] == "train":
         names = {field.name for field in dataclasses.fields(TrainConfig)}
-        before = {name: value for name, value in stored["settings"].items() if name in names}
-        if stored.get("data_dir") and Path(stored["data_dir"]).exists():
-            before["data_dir"] = Path(stored["data_dir"])
+        before = {
+            name: value for name, value in (stored | stored["settings"]).items() if name in names
+        }
+        # The folder may have moved to a machine that keeps its data elsewhere.
+        if (data_dir := before.pop("data_dir", None)) and Path(data_dir).exists():
+            before["data_dir"] = Path(data_dir)
         config = tyro.cli(TrainConfig, args=args[1:], default=TrainConfig(**before))
     run.train(config)

@@ -49,6 +49,7 @@ _RIVALS = ("stochastic-two-step", "momentum", "nesterov", "adam")
 # Above what one machine can train, so that a slip of the keyboard is refused and not attempted.
 MAX_WIDTH = 8
 MAX_EPOCHS = 100_000
+MAX_SEED = 2_000_000_000  # With the seeds that follow it, it must fit 32 bits.
 
 
 def one_of(names: Collection[str]) -> Any:
@@ -120,14 +121,15 @@ class TaskConfig:
         check_range("--batch-size", self.batch_size, 1)
         check_range("--train-size", self.train_size, 1)
         check_range("--test-size", self.test_size, 1)
-        check_range("--seed", self.seed, 0, 2**31 - 1)
+        check_range("--seed", self.seed, 0, MAX_SEED)
         data_dir = self.data_dir
         if data_dir is None and dataset == "cifar10" and os.environ.get("OPTAX_TS_DATA"):
             data_dir = Path(os.environ["OPTAX_TS_DATA"])
         return dataclasses.replace(
             self,
             dataset=dataset,
-            data_dir=data_dir,
+            data_dir=None if data_dir is None else Path(data_dir),
+            out=None if self.out is None else Path(self.out).expanduser(),
             model=model,
             width=self.width or 1.0,
             epochs=self.epochs or facts.epochs,

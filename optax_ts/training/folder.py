@@ -6,7 +6,7 @@ import io
 import json
 import os
 import platform
-import tempfile
+import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,11 +21,8 @@ FORMAT_VERSION = 1
 
 
 def new_folder(name: str) -> Path:
-    """Makes a folder under runs/ that no job has used."""
-    with _writing(Path("runs")):
-        Path("runs").mkdir(exist_ok=True)
-        prefix = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-"
-        return Path("runs", Path(tempfile.mkdtemp(prefix=prefix, dir="runs")).name)
+    """Names a folder under runs/ that no job has used."""
+    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{secrets.token_hex(3)}")
 
 
 @contextlib.contextmanager

@@ -91,8 +91,9 @@ class Loop:
                 self._stride = max(_FEWEST_STEPS, int((self.step - first) / self.seconds))
             yield self.step
 
-    def try_steps(self, state: State, rate: float, count: int) -> State:
-        """Returns another state, which it donates, after some steps. The run is not affected."""
+    def try_steps(self, rate: float, count: int) -> State:
+        """Returns a copy of the state after some steps. The run is not affected."""
+        state = jax.tree.map(jax.numpy.copy, self.state)
         order = self._shuffle(state.key, state.step)
         for _ in range(count):
             state = self._advance(state, self._train, order, self._scalar(rate), 1)

@@ -9,14 +9,13 @@ from jax.typing import ArrayLike
 import optax_ts
 from optax_ts import presets
 
-PAPER_EPOCHS = 150
-
 
 class RunLength(NamedTuple):
     """How long a run is, which the schedules need to know."""
 
     epochs: int
     steps_per_epoch: int
+    paper_epochs: int = 150  # The length of the paper's run that this one stands for.
 
     @property
     def total_steps(self) -> int:
@@ -25,7 +24,7 @@ class RunLength(NamedTuple):
     @property
     def shrink(self) -> float:
         """The factor that fits the paper's schedules into a run shorter than the paper's."""
-        return min(self.epochs / PAPER_EPOCHS, 1.0)
+        return min(self.epochs / self.paper_epochs, 1.0)
 
     @property
     def paper_epoch(self) -> float:

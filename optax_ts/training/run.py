@@ -113,7 +113,7 @@ class _Run:
             f"Results are in {self.out}"
         )
         if last["train_loss"] > _GUESSING_LOSS and self.length.total_steps >= 100:
-            self.console.print("The network has learned nothing. Try a lower --learning-rate.")
+            self.console.print("The network has learned nothing. Try another --learning-rate.")
         return summary
 
     def _open_folder(
@@ -121,7 +121,11 @@ class _Run:
     ) -> tuple[Path, checkpoints.Checkpoint | None]:
         config = self.config
         out = config.out or folder.new_folder(f"{config.dataset}-{config.model}")
-        extra = {"data_dir": config.data_dir and str(config.data_dir.expanduser().absolute())}
+        extra = {
+            "data_dir": config.data_dir and str(config.data_dir.expanduser().absolute()),
+            "devices": config.devices,
+            "checkpoint_seconds": config.checkpoint_seconds,
+        }
         held.enter_context(folder.claim(out, "train", settings, resume=config.resume, extra=extra))
         return out, checkpoints.restore(out) if config.resume else None
 

@@ -212,6 +212,24 @@ def test_none_gradients_are_passed_over_1093(make):
     assert updates["late"] == -0.5
 
 
+def test_keys_and_types_among_the_weights_are_passed_over(make):
+    optimizer, params = make(0.5), {"x": jnp.ones(()), "key": jax.random.key(0), "t": jnp.float32}
+    grads = {"x": jnp.ones(()), "key": None, "t": None}
+    assert optimizer.update(grads, optimizer.init(params), params)[0] == grads | {"x": -0.5}
+
+
+def test_a_momentum_that_injection_rounds_to_one_stays_damped(make):
+    grads = jnp.zeros(10_000, jnp.bfloat16).at[0].set(1)
+    optimizer = optax.inject_hyperparams(make)(0.01, rho0=1.999, sigma1=0.0)
+
+    def step(carry, grad):
+        update, state = optimizer.update(grad, carry[1], carry[0])
+        return (carry[0] + update, state), update
+
+    _, updates = jax.lax.scan(step, (grads[0], optimizer.init(grads[0])), grads)
+    assert abs(updates[-1]) < 1e-6
+
+
 def test_complex_leaves_beside_real_ones_1141(make):
     grads = jax.random.normal(jax.random.key(0), (2, 6, 3))
     real, imaginary = (feed(make(0.1), jnp.ones(3), g) for g in grads)
@@ -338,6 +356,7 @@ def test_nnx_optimizer_equals_the_plain_loop(make):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(jnp.float32, 2e-3), (jnp.bfloat16, 0.06), (jnp.float16, 0.02)]
 )
+@pytest.mark.usefixtures("with_and_without_cpu_hints")
 def test_weights_travel_as_far_as_under_sgd_and_stop_dead(make, dtype, tolerance, momentum):
     params = jnp.array([0.0, 1e-3, 0.3, 1.0, -1.0, 1.5], dtype)
     grads = jnp.zeros((20_000, 6), dtype).at[0].set(jnp.array([1, -1, 1, -1, 2, 1], dtype))

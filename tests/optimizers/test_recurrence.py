@@ -61,6 +61,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 @BOTH
 @pytest.mark.parametrize("fixed", [{}, {"rho0": 1.9}, {"rho0": 1.9, "sigma1": 0.0}])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float64, 1e-13), (jnp.float32, 1e-5)])
+@pytest.mark.usefixtures("with_and_without_cpu_hints")
 def test_scheduled_weights(make, fixed, dtype, tolerance):
     weights = SCHEDULED | fixed
     assert_allclose(run(make(**weights), dtype), printed(**weights), atol=tolerance, rtol=0)
@@ -180,6 +181,15 @@ def test_bad_arguments_are_named(call, message):
         call()
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, "bfloat16"])
+def test_the_type_of_the_buffer_survives_injection(dtype):
+    optimizer = optax.inject_hyperparams(optax_ts.compact_two_step)(0.5, accumulator_dtype=dtype)
+    ones = jnp.ones(2, jnp.float32)
+    updates, state = jax.jit(optimizer.update)(ones, optimizer.init(ones), ones)
+    assert state.inner_state.carry.dtype == jnp.bfloat16
+    assert_array_equal(updates, [-0.5, -0.5])
+
+
 def test_rounded_rho0_and_rho1_still_count_as_consistent():
     optimizer = optax.inject_hyperparams(optax_ts.two_step)(0.1, rho0=1.95, rho1=-0.95)
     params = jnp.ones(3, jnp.bfloat16)
@@ -246,6 +256,22 @@ class TestAlgorithm2:
         held = run(optax_ts.stochastic_two_step(0.2, curvature=2.0, **ramp), noise=quiet + 1e-3)
         assert np.abs(loose[-1]).max() > 1e3
         assert_allclose(held[-1], -1e-3 / CURVATURES, rtol=1e-3)
+
+    @pytest.mark.parametrize(
+        ("rate", "weights"),
+        [
+            (0.01, {"sigma0": 3.0, "sigma1": -2.0}),
+            (0.1, presets.nesterov()),
+            (1, presets.qhm(0.99)),
+        ],
+    )
+    def test_the_default_ramp_of_sigma0_suits_any_start(self, rate, weights):
+        optimizer = optax_ts.stochastic_two_step(rate, steps_per_epoch=390, **weights)
+        assert np.abs(run(optimizer, noise=np.zeros((12_000, 4)))[-1]).max() < 1e-3
+
+    def test_holding_never_pushes_a_weight_below_its_start(self):
+        held = schedules.hold_stable(optax.linear_schedule(0, 1, 10), 100.0, sigma1=0.1)
+        assert (held["rho0"](10), held["sigma0"](10)) == (1.9, 1.0)
 
     def test_a_start_outside_the_region_is_refused(self):
         with pytest.raises(ValueError, match=r"learning_rate=0\.6 .* Use a rate below 0\.5"):

@@ -11,7 +11,7 @@ from optax_ts.training import folder, task
 from optax_ts.training.comparison import studies
 from optax_ts.training.comparison.protocol import Contender, compare
 from optax_ts.training.comparison.trials import OutOfTime
-from optax_ts.training.config import CompareConfig, choose, default_rate
+from optax_ts.training.config import MODELS, CompareConfig, choose, default_rate
 from optax_ts.training.errors import UserError
 from optax_ts.training.optimizers import OPTIMIZERS
 
@@ -21,8 +21,8 @@ def run_comparison(config: CompareConfig) -> None:
     begun = time.monotonic()
     parts = _parts(config)
     out = config.out or folder.new_folder(config.study or "compare")
-    if config.study is not None and folder.read_config(out) is not None:
-        raise UserError(f"{out} already holds a run. Choose another --out.")
+    if config.study is not None:
+        _check_study_folder(out)
     try:
         for part in parts:
             if config.minutes is not None:
@@ -42,6 +42,8 @@ def run_comparison(config: CompareConfig) -> None:
 def _parts(config: CompareConfig) -> list[CompareConfig]:
     """Returns the resolved options of each comparison. Given options override a study's."""
     if config.study is None:
+        if config.scale != CompareConfig.scale:
+            raise UserError("--scale is the size of a study. Add --study, or leave it out.")
         return [config.resolved()]
     study = choose("--study", config.study, ["paper", "causes"])
     sizes = studies.SIZES[study, choose("--scale", config.scale, ["full", "reduced"])]
@@ -51,10 +53,27 @@ def _parts(config: CompareConfig) -> list[CompareConfig]:
     for model in sizes if config.model is None else [choose("--model", config.model, sizes)]:
         options = {k: v for k, v in sizes[model].items() if getattr(config, k) is None}
         options |= {"dataset": "cifar10", "model": model, "study": study}
-        if sizes[model].get("pretrained") and config.width in (None, 1):
+        if sizes[model].get("pretrained"):
             options["pretrained"] = True
         parts.append(dataclasses.replace(config, **options).resolved())
     return parts
+
+
+def _summaries(out: Path) -> list[Path]:
+    """Returns the summary of each network that a study has finished in `out`."""
+    return [
+        out / model / "summary.json"
+        for model in MODELS
+        if (out / model / "summary.json").exists()
+        and (stored := folder.read_config(out / model))
+        and stored["settings"].get("study")
+    ]
+
+
+def _check_study_folder(out: Path) -> None:
+    """Refuses a folder whose summary.json, which a study replaces, is not a study's."""
+    if folder.read_config(out) or ((out / "summary.json").exists() and not _summaries(out)):
+        raise UserError(f"{out} already holds other results. Choose another --out.")
 
 
 def _compare_in_study(config: CompareConfig, out: Path) -> None:
@@ -67,10 +86,7 @@ def _compare_in_study(config: CompareConfig, out: Path) -> None:
         verdicts = studies.verdicts(summary)
         print(*(f"{claim}: {verdict}" for claim, verdict in verdicts.items()), sep="\n")
     # From all the networks that have finished, which other commands may have run.
-    finished = {
-        path.parent.name: json.loads(path.read_bytes())
-        for path in sorted(out.glob("*/summary.json"))
-    }
+    finished = {path.parent.name: json.loads(path.read_bytes()) for path in _summaries(out)}
     overview = {
         name: {"test_accuracy": {k: row["test_accuracy"] for k, row in one["optimizers"].items()}}
         | ({"verdicts": studies.verdicts(one)} if one["settings"].get("study") == "paper" else {})

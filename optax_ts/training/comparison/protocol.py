@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ from rich.console import Console
 from optax_ts.training import data, folder
 from optax_ts.training.comparison import figures, measures, tables, tuning
 from optax_ts.training.comparison.trials import Runner, Trial
-from optax_ts.training.config import check_range
+from optax_ts.training.config import MAX_SEED, check_range
 from optax_ts.training.data import Examples
 from optax_ts.training.errors import UserError
 from optax_ts.training.learner import Learner, variables
@@ -94,7 +95,16 @@ def compare(
     check_range("spacing", spacing, 1.1, 100)
     check_range("--seeds", seeds, 2, _MOST_RUNS)
     check_range("--target", target, 0, 1)
-    whole, test_set = Examples(*train), Examples(*test)
+    check_range("--seed", seed, 0, MAX_SEED)
+    epochs, batch_size, trials, seeds, seed = map(
+        operator.index, (epochs, batch_size, trials, seeds, seed)
+    )
+    whole, test_set = (
+        Examples(*map(np.asarray, arrays)) if not isinstance(arrays, Examples) else arrays
+        for arrays in (train, test)
+    )
+    if augment and whole.inputs.ndim != 4:
+        raise UserError("augment needs images of shape (N, height, width, channels). Turn it off.")
     model = make_model(seed)
     classes = _check_fit(model, train=whole, test=test_set)
     train_set, validation = data.hold_out(whole, validation_size)

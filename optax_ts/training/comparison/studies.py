@@ -35,7 +35,7 @@ SPACING = 2.0
 # "Slightly better" is read as by at most one point of accuracy.
 _SLIGHT = 0.01
 # The paper's signs, whatever the defaults of `stochastic_two_step` are.
-_algorithm2 = functools.partial(algorithm2, rho0=1.9, sigma0=1.0, sigma1=0.1)
+_algorithm2 = functools.partial(algorithm2, rho0=1.9, sigma0=1.0, sigma0_end=1.5, sigma1=0.1)
 
 
 def contenders(study: str, model: str) -> dict[str, Contender]:
@@ -50,14 +50,19 @@ def contenders(study: str, model: str) -> dict[str, Contender]:
         for schedule in halving, tenth:
             adam = schedule(functools.partial(optax.adam, eps=eps))
             entries[f"adam {label} {schedule.__name__}"] = Contender(adam, rate)
-    return entries
+    full = SIZES["paper", "full"][model]["epochs"]
+
+    def fitted(build: Factory) -> Factory:
+        return lambda rate, run: build(rate, run._replace(paper_epochs=full))
+
+    return {name: entry._replace(build=fitted(entry.build)) for name, entry in entries.items()}
 
 
 def tenth(make: Callable[[optax.Schedule], optax.GradientTransformation]) -> Factory:
-    """Puts an optimizer under the paper's other rate, which is a tenth after 100 epochs of 150."""
+    """Puts an optimizer under the paper's other rate, a tenth for the last third of the run."""
 
     def build(rate: ArrayLike, run: RunLength) -> optax.GradientTransformation:
-        cut = optax.piecewise_constant_schedule(1.0, {round(100 * run.paper_epoch): 0.1})
+        cut = optax.piecewise_constant_schedule(1.0, {round(2 / 3 * run.total_steps): 0.1})
         return make(lambda count: rate * cut(count))
 
     return build
