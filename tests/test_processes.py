@@ -71,7 +71,7 @@ def outcome(out):
 @pytest.fixture(scope="module")
 def unbroken(start, tmp_path_factory):
     out = tmp_path_factory.mktemp("unbroken")
-    finish(start(out, RUN))
+    assert "WARNING" not in finish(start(out, RUN))
     return outcome(out)
 
 

@@ -1,5 +1,6 @@
 """Orbax checkpoints. The leader alone reads and writes them, so machines need share no disk."""
 
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +12,9 @@ from optax_ts.training import cluster, folder
 from optax_ts.training.errors import UserError
 
 T = TypeVar("T")
+
+# Orbax warns at every save that it has no OCDBT files to merge, although it was told to write none.
+logging.getLogger("absl").addFilter(lambda record: "merge of OCDBT" not in record.getMessage())
 
 
 class Checkpoint(NamedTuple):

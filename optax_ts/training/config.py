@@ -40,7 +40,7 @@ DATASETS = {
 MODELS = {
     "mlp": Rates(0.05, 3e-3),
     "small-cnn": Rates(0.15, 1e-2),
-    "alexnet": Rates(0.03, 1.5e-3),
+    "alexnet": Rates(0.02, 1e-3),
     "vgg16": Rates(0.02, 1e-3),
     "efficientnetv2": Rates(0.02, 1e-3),
 }
@@ -145,8 +145,7 @@ class TrainConfig(TaskConfig):
     optimizer: Annotated[str, one_of(OPTIMIZERS)] = "stochastic-two-step"
     """Each one runs under the paper's halving rate, shrunk to fit runs under 150 epochs."""
     learning_rate: float | Literal["auto"] | None = None
-    """The starting rate, or auto to derive it from the curvature. By default one that suits the
-    model and the optimizer."""
+    """The starting rate; auto derives it from the curvature. By default one for the model."""
     resume: bool = False
     """Go on with the run in --out. Options that are left out keep that run's values."""
     checkpoint_seconds: float = 10.0

@@ -20,7 +20,7 @@ def run_comparison(config: CompareConfig) -> None:
     """Runs one comparison, or a study's comparison for each of its networks."""
     begun = time.monotonic()
     parts = _parts(config)
-    out = config.out or folder.new_folder(config.study or "compare")
+    out = parts[0].out or folder.new_folder(config.study or "compare")
     if config.study is not None:
         _check_study_folder(out)
     try:
