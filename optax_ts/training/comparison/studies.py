@@ -13,9 +13,9 @@ from optax_ts.training.comparison.protocol import Contender
 from optax_ts.training.config import MODELS
 from optax_ts.training.optimizers import OPTIMIZERS, Factory, RunLength, algorithm2, halving
 
-# The options of each network's comparison. The reduced runs have a tenth of the paper's epochs.
+# The options of each network's comparison.
 _FULL: dict[str, Any] = {"trials": 5, "seeds": 5}
-_REDUCED: dict[str, Any] = {"trials": 5, "seeds": 4, "validation_size": 2000}
+_REDUCED: dict[str, Any] = {"trials": 4, "seeds": 4, "validation_size": 2000, "batch_size": 64}
 SIZES: dict[tuple[str, str], dict[str, dict[str, Any]]] = {
     ("paper", "full"): {
         "alexnet": _FULL | {"epochs": 150},
@@ -23,9 +23,9 @@ SIZES: dict[tuple[str, str], dict[str, dict[str, Any]]] = {
         "efficientnetv2": _FULL | {"epochs": 50, "pretrained": True},
     },
     ("paper", "reduced"): {
-        "alexnet": _REDUCED | {"epochs": 15, "width": 0.25, "train_size": 12_000},
-        "vgg16": _REDUCED | {"epochs": 15, "width": 0.125, "train_size": 10_000},
-        "efficientnetv2": _REDUCED | {"epochs": 5, "pretrained": True, "train_size": 6000},
+        "alexnet": _REDUCED | {"epochs": 10, "width": 0.25, "train_size": 10_000},
+        "vgg16": _REDUCED | {"epochs": 8, "width": 0.125, "train_size": 8000},
+        "efficientnetv2": _REDUCED | {"epochs": 4, "pretrained": True, "train_size": 4500},
     },
     ("causes", "full"): {"small-cnn": _FULL | {"epochs": 150}},
     ("causes", "reduced"): {"small-cnn": {"trials": 4, "seeds": 5, "epochs": 4, "width": 0.5}},
