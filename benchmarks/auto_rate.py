@@ -20,7 +20,7 @@ from optax_ts.training.learner import Learner, variables
 from optax_ts.training.loop import Loop
 from optax_ts.training.optimizers import OPTIMIZERS, RunLength
 
-GRID = [0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32]
+GRID = [0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64]
 CIFAR = functools.partial(TaskConfig, dataset="cifar10")
 # Name: (task, seeds)
 TASKS = {

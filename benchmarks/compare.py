@@ -20,8 +20,8 @@ from flax import nnx
 
 from optax_ts.training import data, task
 from optax_ts.training.comparison import Contender, RunLength, compare
-from optax_ts.training.config import CompareConfig, default_rate
-from optax_ts.training.optimizers import OPTIMIZERS
+from optax_ts.training.config import CompareConfig
+from optax_ts.training.optimizers import OPTIMIZERS, default_rate
 
 TASKS = {
     "digits": CompareConfig(),
@@ -71,7 +71,7 @@ def measure(config: CompareConfig) -> dict[str, float]:
     config = task.with_precision(config.resolved())
     whole, test = task.load_data(config)
     contenders = {
-        name: Contender(OPTIMIZERS[name].build, default_rate(config.model, name))
+        name: Contender(OPTIMIZERS[name].build, default_rate(config, name, whole.size))
         for name in config.optimizers
     }
     sizes = {"epochs": config.epochs, "batch_size": config.batch_size}

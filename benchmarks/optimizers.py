@@ -21,18 +21,21 @@ import optax
 
 import optax_ts
 
-NESTEROV = optax_ts.presets.nesterov(0.9)
+BALL = optax_ts.presets.heavy_ball(0.9)
 OPTIMIZERS = {
     "optax.adam": optax.adam(1e-3),
     "optax.sgd, momentum": optax.sgd(1e-3, momentum=0.9),
     "compact_two_step": optax_ts.compact_two_step(1e-3),
     "compact_two_step, bfloat16": optax_ts.compact_two_step(1e-3, accumulator_dtype=jnp.bfloat16),
-    "compact_two_step, Nesterov": optax_ts.compact_two_step(1e-3, **NESTEROV),
+    "compact_two_step, heavy ball": optax_ts.compact_two_step(1e-3, **BALL),
+    "compact_two_step, heavy ball, bfloat16": optax_ts.compact_two_step(
+        1e-3, **BALL, accumulator_dtype=jnp.bfloat16
+    ),
     "compact_two_step, rho0 ramp": optax_ts.compact_two_step(
         1e-3, rho0=optax_ts.schedules.rho0_ramp()
     ),
     "two_step": optax_ts.two_step(1e-3),
-    "two_step, Nesterov": optax_ts.two_step(1e-3, **NESTEROV),
+    "two_step, heavy ball": optax_ts.two_step(1e-3, **BALL),
     "stochastic_two_step": optax_ts.stochastic_two_step(1e-3, steps_per_epoch=390),
 }
 # Name: (shapes of the leaves, steps in one timed round)

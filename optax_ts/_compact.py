@@ -39,7 +39,7 @@ def scale_by_two_step(
     *,
     rho0: optax.ScalarOrSchedule = 1.9,
     sigma0: optax.ScalarOrSchedule = 1.0,
-    sigma1: optax.ScalarOrSchedule = 0.0,
+    sigma1: optax.ScalarOrSchedule | None = None,
     accumulator_dtype: jax.typing.DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Passes gradients through the two-step filter, which has one pole and one zero.
@@ -56,7 +56,7 @@ def scale_by_two_step(
     Args:
         rho0: 1 + momentum.
         sigma0: Weight of the current gradient.
-        sigma1: Weight of the previous gradient.
+        sigma1: Weight of the previous gradient; by default `-sigma0 / 2`.
         accumulator_dtype: Floating-point type of the buffer; by default that of the weights.
             Complex leaves keep their own type.
 
@@ -85,7 +85,7 @@ def compact_two_step(
     *,
     rho0: optax.ScalarOrSchedule = 1.9,
     sigma0: optax.ScalarOrSchedule = 1.0,
-    sigma1: optax.ScalarOrSchedule = 0.0,
+    sigma1: optax.ScalarOrSchedule | None = None,
     accumulator_dtype: jax.typing.DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The iterates of `two_step`, schedules included, in one buffer: half of Adam's state.
@@ -102,7 +102,7 @@ def compact_two_step(
         learning_rate: The paper's alpha.
         rho0: 1 + momentum.
         sigma0: Weight of the current gradient.
-        sigma1: Weight of the previous gradient.
+        sigma1: Weight of the previous gradient; by default `-sigma0 / 2`.
         accumulator_dtype: Floating-point type of the buffer; by default that of the weights.
             `jnp.bfloat16` makes the state a quarter of Adam's. Complex leaves keep their own type.
 
@@ -126,10 +126,11 @@ def _filter(
     learning_rate: optax.ScalarOrSchedule | None,
     rho0: optax.ScalarOrSchedule,
     sigma0: optax.ScalarOrSchedule,
-    sigma1: optax.ScalarOrSchedule,
+    sigma1: optax.ScalarOrSchedule | None,
     accumulator_dtype: jax.typing.DTypeLike | None,
 ) -> optax.GradientTransformationExtraArgs:
     """Builds the filter, with `-learning_rate` folded into the sigmas if there is one."""
+    sigma1 = _scalars.default_sigma1(sigma0, sigma1)
     _scalars.check_finite(sigma0=sigma0, sigma1=sigma1)
     _scalars.check_rho(rho0)
     if accumulator_dtype is not None:

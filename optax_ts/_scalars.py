@@ -34,6 +34,18 @@ def derive(formula: Callable[..., Any], *values: optax.ScalarOrSchedule) -> opta
     return formula(*values)
 
 
+def default_sigma1(sigma0: Any, sigma1: Any, share: float = 0.5) -> Any:
+    """Returns `sigma1`, or for None, minus a share of `sigma0`.
+
+    A fixed default would turn a small `sigma0` into steps uphill, as their sum would be negative.
+    """
+    if sigma1 is not None:
+        return sigma1
+    if not callable(sigma0) and np.ndim(sigma0) == 0:
+        check_finite(sigma0=sigma0)
+    return derive(jax.numpy_dtype_promotion("standard")(lambda value: -share * value), sigma0)
+
+
 def momentum(rho0: Any) -> jax.Array:
     """Returns `rho0 - 1`, subtracting a Python number before it is rounded to float32."""
     if isinstance(rho0, int | float):

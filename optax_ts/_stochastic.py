@@ -20,7 +20,7 @@ def stochastic_two_step(
     sigma0: optax.ScalarOrSchedule = 1.0,
     sigma0_end: optax.ScalarOrSchedule | None = None,
     sigma0_steps: ArrayLike = 10_000,
-    sigma1: optax.ScalarOrSchedule = 0.1,
+    sigma1: optax.ScalarOrSchedule | None = None,
     decay_epochs: ArrayLike = 20,
     decay_rate: ArrayLike = 0.5,
     curvature: optax.ScalarOrSchedule | None = None,
@@ -32,7 +32,8 @@ def stochastic_two_step(
     and the ramp stops halfway, so the method stays damped however long the run. For the printed
     reading, pass `rho0_end=2.0, rho0_steps=1000`.
 
-    The paper gives no starting values. The defaults obey its conditions (9) and (11).
+    The paper gives no starting values. The defaults obey its conditions (9) and (11), but their
+    `sigma1` is negative, which did better in docs/results.md. For its sign, pass `sigma1=0.1`.
 
     Args:
         learning_rate: The starting rate, or a schedule for the cuts to multiply.
@@ -41,10 +42,10 @@ def stochastic_two_step(
         rho0_end: Where it ends; by default halfway from `rho0` to 2.
         rho0_steps: Its length; by default 500 epochs.
         sigma0: Where the `sigma0` ramp starts.
-        sigma0_end: Where it ends. By default it rises by half, to the paper's 1.5 from 1. If
-            `sigma1` is negative it rises by half of `sigma0 + sigma1`, the gain of the sigmas.
+        sigma0_end: Where it ends. By default it rises by half, to the paper's 1.5 from 1, but
+            by no more than `sigma0 + sigma1`, so that steps at most double.
         sigma0_steps: Its length.
-        sigma1: Weight of the previous gradient.
+        sigma1: Weight of the previous gradient; by default `-sigma0 / 2`, without the ramp.
         decay_epochs: Epochs between two cuts of the rate.
         decay_rate: The factor of each cut.
         curvature: If given, the ramps are held where they are stable for every Hessian eigenvalue
@@ -64,6 +65,7 @@ def stochastic_two_step(
         >>> print(updates)
         -1.0
     """
+    sigma1 = _scalars.default_sigma1(sigma0, sigma1)
     _scalars.check_finite(learning_rate=learning_rate, sigma0=sigma0, sigma1=sigma1)
     _scalars.check_positive(
         steps_per_epoch=steps_per_epoch, sigma0_steps=sigma0_steps, decay_epochs=decay_epochs
@@ -96,7 +98,7 @@ def stochastic_two_step(
 
 def _raised_by_half(sigma0: ArrayLike, sigma1: ArrayLike) -> jax.Array:
     sigma0, sigma1 = _scalars.as_float(sigma0), _scalars.as_float(sigma1)
-    return sigma0 + (sigma0 + jnp.minimum(sigma1, 0)) / 2
+    return sigma0 + jnp.minimum(sigma0 / 2, sigma0 + sigma1)
 
 
 def _check_start(*arguments: optax.ScalarOrSchedule) -> None:

@@ -40,13 +40,16 @@ def two_step(
     rho0: optax.ScalarOrSchedule = 1.9,
     rho1: optax.ScalarOrSchedule | None = None,
     sigma0: optax.ScalarOrSchedule = 1.0,
-    sigma1: optax.ScalarOrSchedule = 0.0,
+    sigma1: optax.ScalarOrSchedule | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """The linear two-step method (Rodriguez, Eq. 4). The defaults are heavy ball at 0.9.
+    """The linear two-step method (Rodriguez, Eq. 4).
 
         u[k+1] = rho0 u[k] + rho1 u[k-1] - learning_rate (sigma0 g[k] + sigma1 g[k-1])
 
     with u[-1] = u[0] and g[-1] = 0. Update k, counted from 0, reads every schedule at k.
+
+    The defaults have a momentum of 0.9 and a negative `sigma1`, which beat heavy ball in
+    docs/results.md. As their sigmas add up to 1/2, take twice the rate of `optax.sgd`.
 
     `update` needs `params`, and this transformation goes last in a chain: whatever else moves
     the weights between two updates becomes momentum. `compact_two_step` has neither limit.
@@ -57,7 +60,7 @@ def two_step(
         rho1: Weight of u[k-1]. None means exactly `1 - rho0`, and so does a value that differs
             from it only by rounding.
         sigma0: Weight of the current gradient.
-        sigma1: Weight of the previous gradient.
+        sigma1: Weight of the previous gradient; by default `-sigma0 / 2`.
 
     Returns:
         A gradient transformation whose state is a `TwoStepState`.
@@ -77,6 +80,7 @@ def two_step(
         0.5
         -0.25
     """
+    sigma1 = _scalars.default_sigma1(sigma0, sigma1)
     _scalars.check_finite(learning_rate=learning_rate, sigma0=sigma0, sigma1=sigma1)
     _scalars.check_rho(rho0, rho1)
 

@@ -120,7 +120,7 @@ def hold_stable(
     *,
     rho0: optax.ScalarOrSchedule = 1.9,
     sigma0: optax.ScalarOrSchedule = 1.0,
-    sigma1: optax.ScalarOrSchedule = 0.0,
+    sigma1: optax.ScalarOrSchedule | None = None,
 ) -> Weights:
     """Holds rising `rho0` and `sigma0` inside the stability region (line 3 of Algorithm 2).
 
@@ -135,7 +135,7 @@ def hold_stable(
         curvature: The largest Hessian eigenvalue to be stable for.
         rho0: The schedule to hold.
         sigma0: The schedule to hold.
-        sigma1: Passed on unchanged.
+        sigma1: Passed on unchanged; by default minus half of the first `sigma0`.
 
     Returns:
         Weights to unpack into an optimizer.
@@ -145,6 +145,7 @@ def hold_stable(
         >>> print(f"{held['rho0'](1000):.3f}")
         1.945
     """
+    sigma1 = _scalars.default_sigma1(_scalars.at(sigma0, 0), sigma1)
     _scalars.check_finite(learning_rate=learning_rate, sigma0=sigma0, sigma1=sigma1)
     _scalars.check_rho(rho0)
     _scalars.check_positive(curvature=curvature)

@@ -157,5 +157,16 @@ def test_processes_with_different_options_all_refuse(start, tmp_path):
 
 
 def test_the_core_imports_neither_flax_nor_matplotlib():
-    script = "import sys, optax_ts; print({'flax', 'matplotlib', 'tyro'} & set(sys.modules))"
+    script = "import sys; from optax_ts import *; "
+    script += "print({'flax', 'matplotlib', 'tyro'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_help_does_not_load_jax():
+    script = "from optax_ts.training import cli; cli.main(['train', '--help'])"
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-c", script], capture_output=True, text=True
+    )
+    assert "preconditioned-two-step" in done.stdout
+    assert " tyro\n" in done.stderr
+    assert " jax\n" not in done.stderr

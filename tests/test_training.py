@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 
-from optax_ts.training import checkpoints, cli, data, folder, loop, models
+from optax_ts.training import checkpoints, cli, config, data, folder, loop, models, optimizers
 from optax_ts.training.config import TrainConfig
 from optax_ts.training.learner import Learner, variables
 from optax_ts.training.optimizers import OPTIMIZERS, RunLength
@@ -306,3 +306,17 @@ def test_eight_devices_match_one_batch_norm_included(tmp_path):
     assert abs(one_weights["norms.0.mean"]).max() > 0
     for name, array in one_weights.items():
         np.testing.assert_allclose(eight_weights[name], array, atol=1e-4, err_msg=name)
+
+
+def test_every_listed_name_has_an_optimizer_or_a_rate():
+    assert tuple(OPTIMIZERS) == config.OPTIMIZER_NAMES
+    assert tuple(optimizers.RATES) == config.MODELS
+
+
+def test_batches_cover_every_example_or_shuffle_whole_ones():
+    examples = data.Examples(np.arange(10), np.arange(10))
+    in_order, shuffled = ([y.tolist() for _, y in examples.batches(4, s)] for s in (None, 0))
+    assert in_order == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+    assert np.shape(shuffled) == (2, 4)
+    assert np.unique(shuffled).size == 8
+    assert shuffled != in_order[:2]

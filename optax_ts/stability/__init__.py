@@ -13,6 +13,7 @@ from optax_ts.stability.limits import (
 from optax_ts.stability.plots import (
     plot_convergence_rate,
     plot_frequency_response,
+    plot_poles,
     plot_region,
     plot_triangle,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "min_learning_rate",
     "plot_convergence_rate",
     "plot_frequency_response",
+    "plot_poles",
     "plot_region",
     "plot_triangle",
     "sharpness",

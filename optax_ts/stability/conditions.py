@@ -88,7 +88,7 @@ def check_conditions(
     rho0: ArrayLike = 1.9,
     rho1: ArrayLike | None = None,
     sigma0: ArrayLike = 1.0,
-    sigma1: ArrayLike = 0.0,
+    sigma1: ArrayLike | None = None,
     previous_sigma0: ArrayLike | None = None,
 ) -> Report:
     """Test each of the paper's conditions on the weights.

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from optax_ts import _scalars
+
 Vectors = ArrayLike | Sequence[Any]
 
 
@@ -53,12 +55,13 @@ def checked_rate(value: Any) -> Any:
 
 
 def checked_weights(rho0: Any, rho1: Any, sigma0: Any, sigma1: Any) -> tuple[Any, Any, Any, Any]:
-    """Check the four weights, of which `rho1` may be `None`."""
+    """Check the four weights, of which `rho1` and `sigma1` may be `None`."""
+    sigma0 = checked("sigma0", sigma0)
     return (
         checked("rho0", rho0),
         None if rho1 is None else checked("rho1", rho1),
-        checked("sigma0", sigma0),
-        checked("sigma1", sigma1),
+        sigma0,
+        checked("sigma1", _scalars.default_sigma1(sigma0, sigma1)),
     )
 
 

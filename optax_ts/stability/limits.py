@@ -17,7 +17,7 @@ def is_stable(
     rho0: ArrayLike = 1.9,
     rho1: ArrayLike | None = None,
     sigma0: ArrayLike = 1.0,
-    sigma1: ArrayLike = 0.0,
+    sigma1: ArrayLike | None = None,
 ) -> jax.Array:
     """Tell whether the method converges on a quadratic of this curvature.
 
@@ -32,13 +32,13 @@ def is_stable(
         rho1: The weight of `u[k-1]`. `None`, or a value within rounding of `1 - rho0`, means
             exactly `1 - rho0`.
         sigma0: The weight of `g[k]`.
-        sigma1: The weight of `g[k-1]`.
+        sigma1: The weight of `g[k-1]`. `None` means `-sigma0 / 2`.
 
     Returns:
         Booleans, in the broadcast shape of the arguments.
 
     Examples:
-        >>> is_stable([0.37, 0.39], 10.0).tolist()
+        >>> is_stable([0.25, 0.26], 10.0).tolist()
         [True, False]
     """
     weights = checked_weights(rho0, rho1, sigma0, sigma1)
@@ -52,7 +52,7 @@ def convergence_rate(
     rho0: ArrayLike = 1.9,
     rho1: ArrayLike | None = None,
     sigma0: ArrayLike = 1.0,
-    sigma1: ArrayLike = 0.0,
+    sigma1: ArrayLike | None = None,
 ) -> jax.Array:
     """Give the factor by which the error on a quadratic changes each step, in the long run.
 
@@ -68,7 +68,7 @@ def convergence_rate(
         The factors, in the broadcast shape of the arguments. Smaller is faster.
 
     Examples:
-        >>> print(f"{convergence_rate(0.1, 10.0, rho0=1.81):.3f}")
+        >>> print(f"{convergence_rate(0.1, 10.0, rho0=1.81, sigma1=0.0):.3f}")
         0.900
     """
     weights = checked_weights(rho0, rho1, sigma0, sigma1)
@@ -81,7 +81,7 @@ def max_learning_rate(
     rho0: ArrayLike = 1.9,
     rho1: ArrayLike | None = None,
     sigma0: ArrayLike = 1.0,
-    sigma1: ArrayLike = 0.0,
+    sigma1: ArrayLike | None = None,
 ) -> jax.Array:
     """Give the upper end of the open interval of stable learning rates.
 
@@ -95,7 +95,7 @@ def max_learning_rate(
 
     Examples:
         >>> print(f"{max_learning_rate(10.0):.2f} {max_learning_rate(10.0, sigma1=0.5):.2f}")
-        0.38 0.02
+        0.25 0.02
     """
     weights = checked_weights(rho0, rho1, sigma0, sigma1)
     return _stable_interval(checked_curvature(curvature), *weights)[1]
@@ -107,7 +107,7 @@ def min_learning_rate(
     rho0: ArrayLike = 1.9,
     rho1: ArrayLike | None = None,
     sigma0: ArrayLike = 1.0,
-    sigma1: ArrayLike = 0.0,
+    sigma1: ArrayLike | None = None,
 ) -> jax.Array:
     """Give the lower end of the open interval of stable learning rates.
 

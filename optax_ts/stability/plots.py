@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from optax_ts.stability.inputs import checked_weights
+from optax_ts.stability.inputs import checked_curvature, checked_rate, checked_weights
 from optax_ts.stability.lattice import step_up
 from optax_ts.stability.limits import convergence_rate
 from optax_ts.stability.polynomial import Polynomial
@@ -70,12 +70,51 @@ def plot_triangle(report: ScheduleReport | None = None, *, ax: "Axes | None" = N
     return ax
 
 
+def plot_poles(
+    learning_rate: ArrayLike,
+    curvature: ArrayLike,
+    *,
+    rho0: ArrayLike = 1.9,
+    rho1: ArrayLike | None = None,
+    sigma0: ArrayLike = 1.0,
+    sigma1: ArrayLike | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw the two roots that the error follows, against the unit circle.
+
+    Args:
+        learning_rate: The learning rate, 0 or more.
+        curvature: An eigenvalue of the Hessian, 0 or more.
+        rho0, rho1, sigma0, sigma1: The weights, as in `is_stable`, but single numbers.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> plot_poles(0.1, 1.0, sigma1=0.0).get_title()
+        'Poles, up to modulus 0.949'
+    """
+    h = float(checked_rate(learning_rate)) * float(checked_curvature(curvature))
+    polynomial = _single_polynomial(rho0, rho1, sigma0, sigma1)._replace(curvature=h)
+    poles = np.roots([1, *polynomial.coefficients()])
+    ax = _axes(ax)
+    circle = np.exp(2j * np.pi * np.linspace(0, 1, 200))
+    ax.fill(circle.real, circle.imag, facecolor=_FILL, edgecolor=_EDGE)
+    ax.scatter(poles.real, poles.imag, c=np.where(np.abs(poles) < 1, _EDGE, "crimson"), marker="x")
+    ax.set(
+        title=f"Poles, up to modulus {np.abs(poles).max():.3f}", xlabel="Re $z$", ylabel="Im $z$"
+    )
+    ax.set_aspect("equal", adjustable="datalim")
+    return ax
+
+
 def plot_region(
     *,
     rho0: ArrayLike = 1.9,
     rho1: ArrayLike | None = None,
     sigma0: ArrayLike = 1.0,
-    sigma1: ArrayLike = 0.0,
+    sigma1: ArrayLike | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Draw the region of absolute stability, in the complex plane of `learning_rate * curvature`.
@@ -117,7 +156,7 @@ def plot_convergence_rate(
     rho0: ArrayLike = 1.9,
     rho1: ArrayLike | None = None,
     sigma0: ArrayLike = 1.0,
-    sigma1: ArrayLike = 0.0,
+    sigma1: ArrayLike | None = None,
     label: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
@@ -157,7 +196,7 @@ def plot_frequency_response(
     rho0: ArrayLike = 1.9,
     rho1: ArrayLike | None = None,
     sigma0: ArrayLike = 1.0,
-    sigma1: ArrayLike = 0.0,
+    sigma1: ArrayLike | None = None,
     label: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
@@ -175,7 +214,7 @@ def plot_frequency_response(
 
     Examples:
         >>> round(float(plot_frequency_response().lines[0].get_ydata()[0]), 2)
-        10.0
+        5.0
     """
     polynomial = _single_polynomial(rho0, rho1, sigma0, sigma1)
     frequency = np.geomspace(1e-4, 0.5, 500)

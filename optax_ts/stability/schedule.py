@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from optax_ts import _scalars
 from optax_ts.stability.conditions import LEGEND, Report, build_report
 from optax_ts.stability.inputs import checked_curvature, checked_rate, checked_weights
 
@@ -74,7 +76,7 @@ def check_schedule(
     rho0: ValueOrSchedule = 1.9,
     rho1: ValueOrSchedule | None = None,
     sigma0: ValueOrSchedule = 1.0,
-    sigma1: ValueOrSchedule = 0.0,
+    sigma1: ValueOrSchedule | None = None,
 ) -> ScheduleReport:
     """Check every step of a run as if its values were frozen, and find the first that is unstable.
 
@@ -99,6 +101,8 @@ def check_schedule(
     """
     if not isinstance(total_steps, int | np.integer) or total_steps < 1:
         raise ValueError(f"total_steps is {total_steps!r}. Pass a Python integer of 1 or more.")
+    if callable(sigma0):
+        sigma1 = _scalars.default_sigma1(sigma0, sigma1)
     given = (learning_rate, curvature, rho0, rho1, sigma0, sigma1)
     with jax.numpy_dtype_promotion("standard"):
         tables = iter(_tabulate([x for x in given if callable(x)], total_steps))
@@ -122,7 +126,7 @@ def _tabulate(schedules: list[Callable[[Any], ArrayLike]], total_steps: int) -> 
     return [[schedules[0](step) for step in range(total_steps)]]
 
 
-@jax.jit(static_argnums=(1, 2))
+@partial(jax.jit, static_argnums=(1, 2))
 def _check(
     values: tuple[Any, ...], scheduled: tuple[bool, ...], total_steps: int
 ) -> ScheduleReport:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optax_ts.stability.inputs import as_floats
+from optax_ts.stability.inputs import as_floats, checked_weights
 from optax_ts.stability.limits import max_learning_rate
 
 
@@ -13,7 +13,7 @@ def suggest_learning_rate(
     *,
     rho0: ArrayLike = 1.9,
     sigma0: ArrayLike = 1.0,
-    sigma1: ArrayLike = 0.0,
+    sigma1: ArrayLike | None = None,
 ) -> jax.Array:
     """Suggest a starting rate for training on small batches under a falling rate.
 
@@ -30,8 +30,9 @@ def suggest_learning_rate(
 
     Examples:
         >>> print(f"{suggest_learning_rate(4.0):.3f}")
-        0.050
+        0.100
     """
+    rho0, _, sigma0, sigma1 = checked_weights(rho0, None, sigma0, sigma1)
     stable = max_learning_rate(curvature, rho0=rho0, sigma0=sigma0, sigma1=sigma1)
     curvature, rho0, sigma0, sigma1, stable = as_floats(curvature, rho0, sigma0, sigma1, stable)
     noisy = 2 * (2 - rho0) / ((sigma0 + sigma1) * curvature)

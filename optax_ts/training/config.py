@@ -1,4 +1,7 @@
-"""The options of a run, their defaults and their checks. The comments are the command's help."""
+"""The options of a run, their defaults and their checks. The comments are the command's help.
+
+Nothing here imports JAX, so that `--help` and a mistyped option are answered at once.
+"""
 
 import dataclasses
 import difflib
@@ -11,7 +14,6 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import tyro
 
 from optax_ts.training.errors import UserError
-from optax_ts.training.optimizers import OPTIMIZERS
 
 
 class DatasetFacts(NamedTuple):
@@ -19,13 +21,6 @@ class DatasetFacts(NamedTuple):
     models: tuple[str, ...]  # The first is the default.
     epochs: int
     batch_size: int
-
-
-class Rates(NamedTuple):
-    """A model's default learning rates, for steps in units of the gradient and for Adam."""
-
-    plain: float
-    adaptive: float
 
 
 DATASETS = {
@@ -37,13 +32,17 @@ DATASETS = {
         batch_size=128,
     ),
 }
-MODELS = {
-    "mlp": Rates(0.05, 3e-3),
-    "small-cnn": Rates(0.15, 1e-2),
-    "alexnet": Rates(0.02, 1e-3),
-    "vgg16": Rates(0.02, 1e-3),
-    "efficientnetv2": Rates(0.02, 1e-3),
-}
+MODELS = ("mlp", "small-cnn", "alexnet", "vgg16", "efficientnetv2")
+OPTIMIZER_NAMES = (
+    "stochastic-two-step",
+    "preconditioned-two-step",
+    "two-step",
+    "compact-two-step",
+    "momentum",
+    "nesterov",
+    "adam",
+)
+_WITHOUT_AUTO_RATE = ("preconditioned-two-step", "adam")
 _PRECISIONS = ("auto", "float32", "bfloat16")
 _RIVALS = ("stochastic-two-step", "momentum", "nesterov", "adam")
 # Above what one machine can train, so that a slip of the keyboard is refused and not attempted.
@@ -65,6 +64,12 @@ def choose(option: str, name: str, names: Collection[str]) -> str:
     close = difflib.get_close_matches(spelt, names, n=1)
     hint = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(names)}."
     raise UserError(f"{option} {name!r} is not known. {hint}")
+
+
+def cifar10_folder(given: Path | str | None) -> Path | None:
+    """Returns the given place, or else that in OPTAX_TS_DATA. None stands for a download."""
+    place = given or os.environ.get("OPTAX_TS_DATA")
+    return Path(place) if place else None
 
 
 def check_range(option: str, value: float | None, low: float, high: float = math.inf) -> None:
@@ -122,13 +127,10 @@ class TaskConfig:
         check_range("--train-size", self.train_size, 1)
         check_range("--test-size", self.test_size, 1)
         check_range("--seed", self.seed, 0, MAX_SEED)
-        data_dir = self.data_dir
-        if data_dir is None and dataset == "cifar10" and os.environ.get("OPTAX_TS_DATA"):
-            data_dir = Path(os.environ["OPTAX_TS_DATA"])
         return dataclasses.replace(
             self,
             dataset=dataset,
-            data_dir=None if data_dir is None else Path(data_dir),
+            data_dir=cifar10_folder(self.data_dir) if dataset == "cifar10" else None,
             out=None if self.out is None else Path(self.out).expanduser(),
             model=model,
             width=self.width or 1.0,
@@ -142,8 +144,8 @@ class TaskConfig:
 class TrainConfig(TaskConfig):
     """Train one network with one optimizer."""
 
-    optimizer: Annotated[str, one_of(OPTIMIZERS)] = "stochastic-two-step"
-    """Each one runs under the paper's halving rate, shrunk to fit runs under 150 epochs."""
+    optimizer: Annotated[str, one_of(OPTIMIZER_NAMES)] = "stochastic-two-step"
+    """preconditioned-two-step brings its own schedule; the others get the paper's halving rate."""
     learning_rate: float | Literal["auto"] | None = None
     """The starting rate; auto derives it from the curvature. By default one for the model."""
     resume: bool = False
@@ -160,16 +162,14 @@ class TrainConfig(TaskConfig):
     """The number of this process, from 0, with --coordinator. Slurm and Open MPI supply it."""
 
     def resolved(self) -> Self:
-        """Returns a checked copy with the defaults of its data set and model filled in."""
+        """Returns a checked copy with the defaults of its data set filled in."""
         config = super().resolved()
-        name = choose("--optimizer", self.optimizer, OPTIMIZERS)
+        name = choose("--optimizer", self.optimizer, OPTIMIZER_NAMES)
         rate = self.learning_rate
-        if rate is None:
-            rate = default_rate(str(config.model), name)
-        elif rate == "auto":
-            if OPTIMIZERS[name].weights is None:
+        if rate == "auto":
+            if name in _WITHOUT_AUTO_RATE:
                 raise UserError(f"--learning-rate auto has no rule for {name}. Give a number.")
-        elif not 0 < rate < math.inf:
+        elif rate is not None and not 0 < rate < math.inf:
             raise UserError(f"--learning-rate {rate} is impossible. Give a number above 0.")
         if self.resume and self.out is None:
             raise UserError("--resume needs the run's folder. Add --out DIR.")
@@ -179,7 +179,7 @@ class TrainConfig(TaskConfig):
         check_range("--devices", self.devices, 1)
         check_range("--num-processes", self.num_processes, 1)
         check_range("--process-id", self.process_id, 0, (self.num_processes or math.inf) - 1)
-        return dataclasses.replace(config, optimizer=name, learning_rate=rate)
+        return dataclasses.replace(config, optimizer=name)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -208,16 +208,10 @@ class CompareConfig(TaskConfig):
         names = [name for entry in self.optimizers for name in entry.split(",") if name]
         return dataclasses.replace(
             super().resolved(),
-            optimizers=tuple(choose("--optimizers", name, OPTIMIZERS) for name in names),
+            optimizers=tuple(choose("--optimizers", name, OPTIMIZER_NAMES) for name in names),
             trials=5 if self.trials is None else self.trials,
             seeds=5 if self.seeds is None else self.seeds,
         )
-
-
-def default_rate(model: str, optimizer: str) -> float:
-    """Returns the rate that a model and an optimizer start from unless told otherwise."""
-    rates = MODELS[model]
-    return rates.adaptive if OPTIMIZERS[optimizer].weights is None else rates.plain
 
 
 # Options that say where and how a run is carried out, and do not change what it computes.

@@ -1,6 +1,8 @@
 """The data sets, with the paper's preprocessing and optional augmentation."""
 
+import math
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ts.training import cifar10
+from optax_ts.training.config import DATASETS, check_range, choose, cifar10_folder
 from optax_ts.training.errors import UserError
 
 
@@ -34,6 +37,15 @@ class Examples(NamedTuple):
             inputs = inputs.astype(jnp.float32) * self.scale - self.mean
         return inputs, labels
 
+    def batches(self, size: int, seed: int | None = None) -> Iterator[tuple[jax.Array, jax.Array]]:
+        """Yields every example in order. With a seed, it shuffles and skips a short last batch."""
+        check_range("The batch size", size, 1, math.inf if seed is None else self.size)
+        rows = np.arange(self.size)
+        if seed is not None:
+            rows = np.random.default_rng(seed).permutation(rows)[: self.size // size * size]
+        for start in range(0, len(rows), size):
+            yield self.batch(rows[start : start + size])
+
     def part(self, rows: Any) -> "Examples":
         """Returns some of the rows, with the same preprocessing."""
         return self._replace(inputs=self.inputs[rows], labels=self.labels[rows])
@@ -41,15 +53,19 @@ class Examples(NamedTuple):
 
 def load(
     dataset: str,
-    data_dir: Path | None = None,
+    data_dir: Path | str | None = None,
     train_size: int | None = None,
     test_size: int | None = None,
 ) -> tuple[Examples, Examples]:
     """Returns the training and test examples of "digits" or "cifar10".
 
-    As in the paper, pixels are scaled to [0, 1] and lose the mean of the training images.
+    As in the paper, pixels are scaled to [0, 1] and lose the mean of the training images. CIFAR-10
+    is read from `data_dir` or `OPTAX_TS_DATA`, or else downloaded. The sizes keep the first images.
     """
-    (train, test), white = (_digits(), 16) if dataset == "digits" else (cifar10.load(data_dir), 255)
+    if choose("--dataset", dataset, DATASETS) == "digits":
+        (train, test), white = _digits(), 16
+    else:
+        (train, test), white = cifar10.load(cifar10_folder(data_dir)), 255
     train, test = _first(train, train_size, "--train-size"), _first(test, test_size, "--test-size")
     # Summing over the images first is several times faster than over three axes at once.
     pixel_sums = train.images.sum(axis=0, dtype=np.uint32)
@@ -69,6 +85,7 @@ def _digits() -> tuple[cifar10.Split, cifar10.Split]:
 
 
 def _first(split: cifar10.Split, size: int | None, option: str) -> cifar10.Split:
+    check_range(option, size, 1)
     if size is not None and size > len(split.labels):
         raise UserError(f"{option} {size} is more than there is. Give at most {len(split.labels)}.")
     return cifar10.Split(split.images[:size], split.labels[:size])

@@ -125,7 +125,7 @@ class Learner:
         batches = -(-examples.size // self.batch_size)
         indices = jnp.arange(batches * self.batch_size).reshape(batches, -1) % examples.size
         _, judged = jax.lax.scan(one_batch, None, indices)
-        losses, hits = (values.ravel()[: examples.size] for values in judged)
+        losses, hits = (jax.lax.collapse(values, 0, 2)[: examples.size] for values in judged)
         return losses.mean(), hits.sum()
 
     def _batch(self, examples: Examples, indices: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,13 +1,14 @@
-"""The optimizers that the command offers, each under the paper's schedules."""
+"""The optimizers that the command offers, with their schedules and default rates."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import optax
 from jax.typing import ArrayLike
 
 import optax_ts
-from optax_ts import presets
+from optax_ts import _preconditioned, presets
+from optax_ts.training.config import TaskConfig
 
 
 class RunLength(NamedTuple):
@@ -36,7 +37,7 @@ Factory = Callable[[ArrayLike, RunLength], optax.GradientTransformation]
 
 
 class Optimizer(NamedTuple):
-    """How to build an optimizer from a rate, and its starting weights if it is a two-step one."""
+    """How to build an optimizer from a rate, and its starting weights if it is Eq. 4."""
 
     build: Factory
     weights: presets.Weights | None
@@ -55,13 +56,52 @@ def algorithm2(
     return optax_ts.stochastic_two_step(rate, **(lengths | weights))
 
 
+def preconditioned(rate: ArrayLike, run: RunLength) -> optax.GradientTransformation:
+    """`preconditioned_two_step` for the length of the run."""
+    return optax_ts.preconditioned_two_step(total_steps=run.total_steps, learning_rate=rate)
+
+
+_DEFAULTS = presets.Weights(rho0=1.9, sigma0=1.0, sigma1=-0.5)
 OPTIMIZERS = {
-    "stochastic-two-step": Optimizer(algorithm2, presets.Weights(rho0=1.9, sigma0=1.0, sigma1=0.1)),
-    "two-step": Optimizer(halving(optax_ts.two_step), presets.heavy_ball()),
-    "compact-two-step": Optimizer(halving(optax_ts.compact_two_step), presets.heavy_ball()),
+    "stochastic-two-step": Optimizer(algorithm2, _DEFAULTS),
+    "preconditioned-two-step": Optimizer(preconditioned, None),
+    "two-step": Optimizer(halving(optax_ts.two_step), _DEFAULTS),
+    "compact-two-step": Optimizer(halving(optax_ts.compact_two_step), _DEFAULTS),
     "momentum": Optimizer(halving(lambda rate: optax.sgd(rate, 0.9)), presets.heavy_ball()),
     "nesterov": Optimizer(
         halving(lambda rate: optax.sgd(rate, 0.9, nesterov=True)), presets.nesterov()
     ),
     "adam": Optimizer(halving(optax.adam), None),
 }
+
+
+class Rates(NamedTuple):
+    """A model's default learning rates, for heavy ball and for Adam."""
+
+    plain: float
+    adaptive: float
+
+
+RATES = {
+    "mlp": Rates(0.05, 3e-3),
+    "small-cnn": Rates(0.15, 1e-2),
+    "alexnet": Rates(0.015, 1e-3),
+    "vgg16": Rates(0.01, 1e-3),
+    "efficientnetv2": Rates(0.015, 1e-3),
+}
+
+
+def default_rate(config: TaskConfig, optimizer: str, train_size: int) -> float:
+    """Returns the rate that an optimizer starts from, on a resolved task, unless told otherwise."""
+    assert config.model
+    assert config.epochs
+    assert config.batch_size
+    build, weights = OPTIMIZERS[optimizer]
+    if build is preconditioned:
+        return float(
+            _preconditioned.default_rate(config.epochs * (train_size // config.batch_size))
+        )
+    rates = RATES[config.model]
+    if weights is None:
+        return rates.adaptive
+    return round(rates.plain / (cast(float, weights["sigma0"]) + cast(float, weights["sigma1"])), 6)

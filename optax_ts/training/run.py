@@ -1,6 +1,7 @@
 """One training run, from its configuration to the files in its folder."""
 
 import contextlib
+import dataclasses
 import math
 import shlex
 import time
@@ -19,7 +20,7 @@ from optax_ts.training.config import TrainConfig, essentials
 from optax_ts.training.errors import UserError
 from optax_ts.training.learner import Learner, variables
 from optax_ts.training.loop import Diverged, Loop, deferred_interrupts
-from optax_ts.training.optimizers import OPTIMIZERS, RunLength
+from optax_ts.training.optimizers import OPTIMIZERS, RunLength, default_rate
 
 _GUESSING_LOSS = 0.99 * math.log(10)
 
@@ -44,7 +45,6 @@ class _Run:
     def __init__(self, config: TrainConfig, held: contextlib.ExitStack) -> None:
         assert config.epochs is not None
         assert config.batch_size is not None
-        self.config = config
         self.console = Console(
             markup=False,
             emoji=False,
@@ -54,6 +54,10 @@ class _Run:
         )
         sharding = cluster.batch_sharding(config.batch_size, config.devices)
         self.train_set, self.test_set = task.load_data(config)
+        self.config = config
+        if config.learning_rate is None:
+            rate = default_rate(config, config.optimizer, self.train_set.size)
+            self.config = dataclasses.replace(config, learning_rate=rate)
         model = task.make_model(config, config.seed)
         self.learner = Learner(
             model, self.train_set.size, config.batch_size, augment=config.augment, sharding=sharding
@@ -62,7 +66,7 @@ class _Run:
         self.size = sum(leaf.size for leaf in jax.tree.leaves(variables(model)[0]))
 
         checksum = data.fingerprint(self.train_set, self.test_set)
-        settings = essentials(config) | {"data_checksum": checksum}
+        settings = essentials(self.config) | {"data_checksum": checksum}
         if not cluster.all_agree(settings):
             raise UserError("The processes differ in their options or data. Start them all alike.")
         self.out, saved = cluster.from_leader(lambda: self._open_folder(settings, held))

@@ -35,13 +35,23 @@ def chained_filter(learning_rate, rho0=1.5, sigma0=1.0, sigma1=0.25):
     )
 
 
+def recipe(learning_rate, rho0=1.5, sigma0=1.0, sigma1=0.25):
+    return optax_ts.preconditioned_two_step(
+        total_steps=1e6, learning_rate=learning_rate, rho0=rho0, sigma0=sigma0, sigma1=sigma1
+    )
+
+
 TWO_BUFFERS = [two_step, two_step_with_rho1, stochastic]
 ONE_BUFFER = [compact, chained_filter]
 
 
-@pytest.fixture(params=TWO_BUFFERS + ONE_BUFFER, ids=lambda factory: factory.__name__)
+@pytest.fixture(params=[*TWO_BUFFERS, *ONE_BUFFER, recipe], ids=lambda factory: factory.__name__)
 def make(request):
     return request.param
+
+
+# These cases work out the values of Eq. 4. test_preconditioned.py has their like for the recipe.
+linear = pytest.mark.parametrize("make", TWO_BUFFERS + ONE_BUFFER, ids=lambda f: f.__name__)
 
 
 def weights(dtype=jnp.float32):
@@ -88,10 +98,16 @@ def close(left, right):
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-5, atol=1e-6), left, right)
 
 
+def first_step(make):
+    """The first update of a scalar 1 with a gradient of 1, at a rate of 0.5."""
+    return pytest.approx(-0.1) if make is recipe else -0.5
+
+
 def types(tree):
     return jax.tree.map(lambda x: (x.shape, x.dtype, x.weak_type), tree)
 
 
+@linear
 def test_first_three_steps_by_hand_1082_415(make):
     # On u**2 / 2 from 1: -1/2; then -1/4 - (1/2 + 1/4)/2; then -5/16 - (-1/8 + 1/8)/2.
     path = [descend(make(0.5), jnp.array(1.0), steps)[0] for steps in (1, 2, 3)]
@@ -173,9 +189,9 @@ def test_inject_hyperparams_under_jit_412(make):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 def test_zero_gradients_leave_weights_bit_identical_1414(make, dtype):
-    params = jax.random.normal(jax.random.key(0), (64,), dtype)
+    params = jax.random.normal(jax.random.key(0), (8, 8), dtype)
     for optimizer in make(0.1, rho0=1.95), optax.inject_hyperparams(make)(0.1, rho0=1.95):
-        same(feed(optimizer, params, jnp.zeros((200, 64), dtype))[-1], params)
+        same(feed(optimizer, params, jnp.zeros((200, 8, 8), dtype))[-1], params)
 
 
 def test_vmap_over_the_weights_of_the_method(make):
@@ -207,17 +223,20 @@ def test_none_gradients_are_passed_over_1093(make):
     params = {"live": jnp.array(1.0), "late": jnp.array(7.0), "act": jax.nn.relu, "none": None}
     grads = {"live": jnp.array(1.0), "late": None, "act": None, "none": None}
     updates, state = optimizer.update(grads, optimizer.init(params), params)
-    assert updates == {"live": -0.5, "late": None, "act": None, "none": None}
+    assert updates == {"live": first_step(make), "late": None, "act": None, "none": None}
     updates, _ = optimizer.update({**grads, "late": jnp.array(1.0)}, state, params)
-    assert updates["late"] == -0.5
+    assert updates["late"] < 0 if make is recipe else updates["late"] == -0.5
 
 
 def test_keys_and_types_among_the_weights_are_passed_over(make):
     optimizer, params = make(0.5), {"x": jnp.ones(()), "key": jax.random.key(0), "t": jnp.float32}
     grads = {"x": jnp.ones(()), "key": None, "t": None}
-    assert optimizer.update(grads, optimizer.init(params), params)[0] == grads | {"x": -0.5}
+    assert optimizer.update(grads, optimizer.init(params), params)[0] == grads | {
+        "x": first_step(make)
+    }
 
 
+@linear
 def test_a_momentum_that_injection_rounds_to_one_stays_damped(make):
     grads = jnp.zeros(10_000, jnp.bfloat16).at[0].set(1)
     optimizer = optax.inject_hyperparams(make)(0.01, rho0=1.999, sigma1=0.0)
@@ -230,6 +249,7 @@ def test_a_momentum_that_injection_rounds_to_one_stays_damped(make):
     assert abs(updates[-1]) < 1e-6
 
 
+@linear
 def test_complex_leaves_beside_real_ones_1141(make):
     grads = jax.random.normal(jax.random.key(0), (2, 6, 3))
     real, imaginary = (feed(make(0.1), jnp.ones(3), g) for g in grads)
@@ -246,11 +266,12 @@ def test_integer_leaves_get_a_zero_update_333(make):
     with jax.numpy_dtype_promotion("standard" if make is chained_filter else "strict"):
         updates, _ = optimizer.update(grads, optimizer.init(params), params)
         moved = optax.apply_updates(params, updates)
-    same(moved, {"x": jnp.float32(0.5), "n": jnp.arange(3)})
+    same(moved["n"], jnp.arange(3))
+    assert moved["x"] - 1 == first_step(make)
 
 
 def test_masked_and_partition_keep_frozen_leaves_159_271(make):
-    expected = {"w": descend(make(0.1), weights())[0]["w"], "b": weights()["b"]}
+    expected = {"w": descend(make(0.1), weights()["w"])[0], "b": weights()["b"]}
     groups = {"train": make(0.1), "frozen": optax.set_to_zero(), "empty": make(0.3)}
     partitioned = optax.partition(groups, {"w": "train", "b": "frozen"})
     masked = optax.chain(
@@ -304,7 +325,7 @@ def test_state_is_sharded_as_the_weights_are_1714(make, axis_type):
     for state in states:
         buffers = []
         optax.tree.map_params(optimizer, buffers.append, state)
-        assert len(buffers) == (1 if make in ONE_BUFFER else 2)
+        assert len(buffers) == (2 if make in TWO_BUFFERS else 1)
         assert all(buffer.sharding.is_equivalent_to(sharding, 2) for buffer in buffers)
     close(np.asarray(moved), expected)
 
@@ -357,6 +378,7 @@ def test_nnx_optimizer_equals_the_plain_loop(make):
     ("dtype", "tolerance"), [(jnp.float32, 2e-3), (jnp.bfloat16, 0.06), (jnp.float16, 0.02)]
 )
 @pytest.mark.usefixtures("with_and_without_cpu_hints")
+@linear
 def test_weights_travel_as_far_as_under_sgd_and_stop_dead(make, dtype, tolerance, momentum):
     params = jnp.array([0.0, 1e-3, 0.3, 1.0, -1.0, 1.5], dtype)
     grads = jnp.zeros((20_000, 6), dtype).at[0].set(jnp.array([1, -1, 1, -1, 2, 1], dtype))
@@ -386,15 +408,17 @@ def test_only_two_buffer_forms_turn_outside_moves_into_momentum(make):
     optimizer, zero = make(0.1), jnp.array(0.0)
     _, state = optimizer.update(zero, optimizer.init(zero), zero)
     update, _ = optimizer.update(zero, state, zero + 1)
-    assert update == (0.0 if make in ONE_BUFFER else 0.5)
+    assert update == (0.5 if make in TWO_BUFFERS else 0.0)
 
 
+@linear
 def test_the_rate_sits_inside_the_recurrence_unless_chained_on(make):
     optimizer = make(lambda k: jnp.where(k == 0, 0.1, 0.01), rho0=1.9, sigma1=0.0)
     end = feed(optimizer, jnp.array(0.0), jnp.ones(2))[-1]
     assert_allclose(end, -0.119 if make is chained_filter else -0.2, rtol=1e-6)
 
 
+@linear
 def test_an_injected_change_reaches_one_buffer_a_step_late(make):
     optimizer, params = optax.inject_hyperparams(make)(1.0, sigma1=0.0), jnp.array(0.0)
     state, steps = optimizer.init(params), []
@@ -423,6 +447,7 @@ def test_weights_that_cannot_work_are_refused(make, arguments, message):
         make(0.1, **arguments)
 
 
+@linear
 def test_traced_weights_pass_through(make):
     run = jax.jit(lambda rho0: feed(make(1.0, rho0=rho0, sigma1=0.0), jnp.array(0.0), jnp.ones(2)))
     assert_array_equal(run(3.0), [-1, -4])

@@ -126,7 +126,7 @@ def test_a_bfloat16_buffer_follows_the_recurrence(rho0):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_a_16_bit_buffer_decays_at_a_momentum_that_rounding_would_hide(dtype):
-    transform = optax_ts.scale_by_two_step(rho0=1.999, accumulator_dtype=dtype)
+    transform = optax_ts.scale_by_two_step(rho0=1.999, sigma1=0.0, accumulator_dtype=dtype)
     grads = jnp.zeros(40_000, jnp.float32).at[0].set(1)
     step = lambda state, g: transform.update(g, state)[::-1]  # noqa: E731
     _, updates = jax.lax.scan(step, transform.init(grads[0]), grads)
@@ -207,13 +207,13 @@ class TestAlgorithm2:
             lambda k: 0.05 * 0.5 ** (k // 3 // 4),
             lambda k: min(1.9 + 0.1 * k / 40, 2.0),
             lambda k: min(1.0 + 0.5 * k / 50, 1.5),
-            0.1,
+            -0.5,
         )
         assert_allclose(run(optimizer), expected, atol=1e-12)
 
     def test_by_default_rho0_follows_the_printed_line_in_epochs(self):
         expected = printed(
-            lambda k: 0.05 * 0.5 ** (k // 40), lambda k: 1.9 + k / 2e4, lambda k: 1 + k / 2e4, 0.1
+            lambda k: 0.05 * 0.5 ** (k // 40), lambda k: 1.9 + k / 2e4, lambda k: 1 + k / 2e4, -0.5
         )
         assert_allclose(run(optax_ts.stochastic_two_step(0.05, steps_per_epoch=2)), expected)
 
@@ -250,7 +250,7 @@ class TestAlgorithm2:
             assert (jnp.diff(values) >= 0).all()
 
     def test_a_curvature_rescues_the_printed_ramp(self):
-        ramp = {"steps_per_epoch": 1000, "rho0_end": 2.0, "rho0_steps": 1000}
+        ramp = {"steps_per_epoch": 1000, "rho0_end": 2.0, "rho0_steps": 1000, "sigma1": 0.1}
         quiet = np.zeros((4000, 4))
         loose = run(optax_ts.stochastic_two_step(0.2, **ramp), noise=quiet + 1e-3)
         held = run(optax_ts.stochastic_two_step(0.2, curvature=2.0, **ramp), noise=quiet + 1e-3)
@@ -275,13 +275,17 @@ class TestAlgorithm2:
 
     def test_a_start_outside_the_region_is_refused(self):
         with pytest.raises(ValueError, match=r"learning_rate=0\.6 .* Use a rate below 0\.5"):
-            optax_ts.stochastic_two_step(0.6, steps_per_epoch=10, curvature=2.0)
+            optax_ts.stochastic_two_step(0.6, steps_per_epoch=10, sigma1=0.1, curvature=2.0)
 
 
 @BOTH
 class TestPresets:
-    def test_heavy_ball_is_the_default_and_optax_sgd(self, make):
-        assert_allclose(run(make(0.1)), run(optax.sgd(0.1, 0.9)), atol=1e-12)
+    @pytest.mark.parametrize("sigma0", [1, 0.1, optax.constant_schedule(0.1)])
+    def test_sigma1_is_by_default_minus_half_of_sigma0(self, make, sigma0):
+        value = sigma0(0) if callable(sigma0) else sigma0
+        assert_allclose(run(make(0.1, sigma0=sigma0)), printed(0.1, 1.9, value, -value / 2))
+
+    def test_heavy_ball_is_optax_sgd(self, make):
         ours = run(make(0.1, **presets.heavy_ball(0.6)))
         assert_allclose(ours, run(optax.sgd(0.1, 0.6)), atol=1e-12)
 

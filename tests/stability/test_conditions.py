@@ -43,6 +43,7 @@ def test_matches_the_printed_formulas(x64):
     ],
 )
 def test_names_what_fails(h, weights, stable, failed):
+    weights = {"sigma1": 0.0} | weights
     report = stability.check_conditions(h, 1, **weights)
     assert (bool(report), failures(report)) == (stable, failed)
 

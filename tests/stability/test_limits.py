@@ -46,6 +46,7 @@ def test_verdict_rate_and_interval_match_the_roots(consistent, x64):
     ("curvature", "weights", "limit"),
     [
         (1, {}, 3.8),
+        (1, {"sigma0": 0.1, "sigma1": None}, 38 / 1.5),
         (1, {"sigma1": 0.1}, 1.0),
         (1, {"sigma1": 0.5}, 0.2),
         (10, {"rho0": 1}, 0.2),
@@ -60,6 +61,7 @@ def test_verdict_rate_and_interval_match_the_roots(consistent, x64):
     ],
 )
 def test_known_limits(curvature, weights, limit):
+    weights = {"sigma1": 0.0} | weights
     assert float(stability.max_learning_rate(curvature, **weights)) == pytest.approx(limit, 1e-5)
 
 
@@ -90,13 +92,15 @@ def test_roots_on_the_circle_must_be_simple_without_curvature(rho0, rho1, stable
 
 
 def test_undamped_oscillation_is_not_stable():
-    assert not stability.is_stable(0.1, 1.0, rho0=2.0)
+    assert not stability.is_stable(0.1, 1.0, rho0=2.0, sigma1=0.0)
 
 
 def test_slow_rates_are_accurate_in_single_precision():
     h, rho0 = np.logspace(-8, -2, 50), float(np.float32(1.99))
     expected = radius_from_roots(h, rho0, 1.0, 0.0)
-    np.testing.assert_allclose(stability.convergence_rate(h, 1, rho0=rho0), expected, rtol=2e-7)
+    np.testing.assert_allclose(
+        stability.convergence_rate(h, 1, rho0=rho0, sigma1=0), expected, rtol=2e-7
+    )
 
 
 def test_broadcasts_mixed_types_as_vmap_does():
@@ -129,7 +133,7 @@ def test_gradients_are_finite_at_the_corners():
 
 
 def test_a_consistent_rho1_keeps_its_gradient():
-    gradient = jax.grad(lambda rho1: stability.max_learning_rate(1.0, rho1=rho1))(-0.9)
+    gradient = jax.grad(lambda rho1: stability.max_learning_rate(1.0, rho1=rho1, sigma1=0))(-0.9)
     assert float(gradient) == pytest.approx(-1)
 
 

@@ -58,7 +58,9 @@ def test_the_triangle_shows_the_path_and_its_failure(ax):
 
 
 def test_the_rate_crosses_one_at_the_limit(ax):
-    stability.plot_convergence_rate(0.1, np.linspace(1, 50, 491), label="heavy ball", ax=ax)
+    stability.plot_convergence_rate(
+        0.1, np.linspace(1, 50, 491), sigma1=0, label="heavy ball", ax=ax
+    )
     curvature, rate = ax.lines[0].get_data()
     assert curvature[rate < 1].max() == pytest.approx(38, abs=0.11)
     assert ax.get_legend().get_texts()[0].get_text() == "heavy ball"
@@ -88,7 +90,7 @@ def test_refuses_bad_shapes():
 
 def test_missing_matplotlib_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match=r"optax-ts\[plot\]"):
+    with pytest.raises(ImportError, match=r"\[plot\] extra"):
         stability.plot_triangle()
 
 
@@ -99,3 +101,10 @@ def test_importing_loads_no_heavy_module_and_computes_nothing():
         " & {'scipy', 'matplotlib', 'flax'}), len(sys.modules['jax'].live_arrays()))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[] 0"
+
+
+@pytest.mark.parametrize("sigma1", [-0.5, 0.5])
+def test_the_poles_drawn_give_the_convergence_rate(sigma1):
+    poles = stability.plot_poles(0.2, 3.0, sigma1=sigma1).collections[0].get_offsets()
+    rate = stability.convergence_rate(0.2, 3.0, sigma1=sigma1)
+    assert np.hypot(*poles.T).max() == pytest.approx(float(rate))

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 CURVATURE = 7.0
 METHODS = [
     {},
+    {"sigma1": 0.0},
     {"rho0": 1.0},
     {"sigma1": 0.1},
     {"sigma1": 0.5},
@@ -70,8 +71,8 @@ def test_stable_frozen_steps_can_diverge_together():
     def rate(step):
         return jnp.where(step % 2, 0.05, 0.5)
 
-    assert stability.check_schedule(rate, CURVATURE, total_steps=100)
-    optimizer, u = two_step(rate), jnp.ones(())
+    assert stability.check_schedule(rate, CURVATURE, total_steps=100, sigma1=0.0)
+    optimizer, u = two_step(rate, sigma1=0.0), jnp.ones(())
     state, update = optimizer.init(u), jax.jit(optimizer.update)
     for _ in range(100):
         updates, state = update(CURVATURE * u, state, u)

@@ -40,7 +40,7 @@ def test_the_printed_ramp_fails_by_step_1000(sigma1, rate, step):
     ],
 )
 def test_takes_optax_and_plain_python_schedules(schedule):
-    report = stability.check_schedule(schedule, lambda _: 0.99, total_steps=100)
+    report = stability.check_schedule(schedule, lambda _: 0.99, total_steps=100, sigma1=0)
     assert (int(report.first_step), report.condition) == (39, "(10b)")
 
 
@@ -72,7 +72,7 @@ def test_a_falling_sigma0_is_reported_but_stable():
 
 def test_broadcasts_runs_as_vmap_does():
     def check(slope):
-        return stability.check_schedule(0.1, lambda step: slope * step, total_steps=100)
+        return stability.check_schedule(0.1, lambda step: slope * step, total_steps=100, sigma1=0)
 
     slopes = jnp.array([0.1, 0.7, 3.0])
     for report in (check(slopes), jax.jit(jax.vmap(check))(slopes)):
@@ -80,13 +80,15 @@ def test_broadcasts_runs_as_vmap_does():
         assert "55" in str(report)
     with pytest.raises(ValueError, match="Pick one"):
         _ = report.condition
-    constants = stability.check_schedule(slopes, 2, total_steps=100, rho0=lambda _: 1.5)
+    constants = stability.check_schedule(slopes, 2, total_steps=100, rho0=lambda _: 1.5, sigma1=0)
     assert constants.first_step.tolist() == [-1, -1, 0]
 
 
 def test_rates_have_gradients():
     def worst(rate):
-        report = stability.check_schedule(lambda k: rate * (k + 1), 1, total_steps=2, rho0=1)
+        report = stability.check_schedule(
+            lambda k: rate * (k + 1), 1, total_steps=2, rho0=1, sigma1=0
+        )
         return report.steps.convergence_rate.max()
 
     assert float(jax.grad(worst)(1.5)) == pytest.approx(2)

@@ -11,9 +11,9 @@ from optax_ts.training import folder, task
 from optax_ts.training.comparison import studies
 from optax_ts.training.comparison.protocol import Contender, compare
 from optax_ts.training.comparison.trials import OutOfTime
-from optax_ts.training.config import MODELS, CompareConfig, choose, default_rate
+from optax_ts.training.config import MODELS, CompareConfig, choose
 from optax_ts.training.errors import UserError
-from optax_ts.training.optimizers import OPTIMIZERS
+from optax_ts.training.optimizers import OPTIMIZERS, default_rate
 
 
 def run_comparison(config: CompareConfig) -> None:
@@ -101,8 +101,9 @@ def _compare(
     config: CompareConfig, out: Path, entries: dict[str, Contender] | None = None, **options: Any
 ) -> dict[str, Any]:
     config = task.with_precision(config)
+    train, test = task.load_data(config)
     entries = entries or {
-        name: Contender(OPTIMIZERS[name].build, default_rate(str(config.model), name))
+        name: Contender(OPTIMIZERS[name].build, default_rate(config, name, train.size))
         for name in config.optimizers
     }
     described = "study", "dataset", "model", "width", "pretrained", "precision"
@@ -117,7 +118,6 @@ def _compare(
         "seed",
         "minutes",
     )
-    train, test = task.load_data(config)
     return compare(
         functools.partial(task.make_model, config),
         train,

@@ -10,8 +10,7 @@ from jax.typing import ArrayLike
 import optax_ts
 from optax_ts.training.comparison import measures
 from optax_ts.training.comparison.protocol import Contender
-from optax_ts.training.config import MODELS
-from optax_ts.training.optimizers import OPTIMIZERS, Factory, RunLength, algorithm2, halving
+from optax_ts.training.optimizers import OPTIMIZERS, Factory, Rates, RunLength, algorithm2, halving
 
 # The options of each network's comparison.
 _FULL: dict[str, Any] = {"trials": 5, "seeds": 5}
@@ -31,6 +30,12 @@ SIZES: dict[tuple[str, str], dict[str, dict[str, Any]]] = {
     ("causes", "reduced"): {"small-cnn": {"trials": 4, "seeds": 5, "epochs": 4, "width": 0.5}},
 }
 # The good rates of these networks are roughly known, so the grids can be finer than by default.
+_CENTRES = {
+    "small-cnn": Rates(0.15, 1e-2),
+    "alexnet": Rates(0.02, 1e-3),
+    "vgg16": Rates(0.02, 1e-3),
+    "efficientnetv2": Rates(0.02, 1e-3),
+}
 SPACING = 2.0
 # "Slightly better" is read as by at most one point of accuracy.
 _SLIGHT = 0.01
@@ -40,7 +45,7 @@ _algorithm2 = functools.partial(algorithm2, rho0=1.9, sigma0=1.0, sigma0_end=1.5
 
 def contenders(study: str, model: str) -> dict[str, Contender]:
     """Returns the study's optimizers, with Algorithm 2 first."""
-    plain, adaptive = MODELS[model]
+    plain, adaptive = _CENTRES[model]
     if study == "causes":
         return _causes(plain)
     entries = {"algorithm 2": Contender(_algorithm2, plain)}
@@ -50,7 +55,7 @@ def contenders(study: str, model: str) -> dict[str, Contender]:
         for schedule in halving, tenth:
             adam = schedule(functools.partial(optax.adam, eps=eps))
             entries[f"adam {label} {schedule.__name__}"] = Contender(adam, rate)
-    full = SIZES["paper", "full"][model]["epochs"]
+    full = (SIZES["causes", "full"] | SIZES["paper", "full"])[model]["epochs"]
 
     def fitted(build: Factory) -> Factory:
         return lambda rate, run: build(rate, run._replace(paper_epochs=full))
