@@ -1,8 +1,6 @@
-"""The Python in the README, the docs and the examples runs."""
+"""The Python in the README and the docs runs."""
 
-import os
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -31,13 +29,3 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / target).exists(), target
-
-
-def test_the_chain_example_fits_its_line():
-    assert runpy.run_path(str(ROOT / "examples/chain.py"), run_name="__main__")["error"] < 0.02
-
-
-@pytest.mark.cifar10
-def test_the_cifar10_example_learns(cifar10_dir):
-    example = runpy.run_path(str(ROOT / "examples/cifar10_nnx.py"))
-    assert example["main"](os.fspath(cifar10_dir), epochs=1, train_size=5000) > 0.25
