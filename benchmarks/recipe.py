@@ -5,8 +5,8 @@
     python benchmarks/recipe.py time --out benchmarks/results/recipe
     python benchmarks/recipe.py report --out benchmarks/results/recipe
 
-Finished runs are kept in `--out`, so `train` can be stopped and repeated. `time` needs an idle
-machine.
+Finished runs are kept in `--out`, so `train` can be stopped and repeated; delete them after
+changing an optimizer. `time` needs an idle machine.
 """
 
 import argparse
@@ -37,16 +37,19 @@ def warm_and_fall(rate: Any, steps: Any) -> optax.Schedule:
     return lambda k: rate * jnp.minimum((k + 1) / (0.05 * steps), (steps - k) / (0.95 * steps))
 
 
-def muon(rate: Any, steps: Any, **options: Any) -> optax.GradientTransformation:
-    def axes(leaf: jax.Array) -> Any:
+def muon(
+    rate: Any, steps: Any, to_adam: tuple = (), **options: Any
+) -> optax.GradientTransformation:
+    def axes(path: Any, leaf: jax.Array) -> Any:
+        if leaf.ndim < 2 or path[0].key in to_adam:
+            return None
         # Left alone, Muon would hand convolution kernels to Adam.
-        inputs = tuple(range(leaf.ndim - 1))
-        return optax.contrib.MuonDimensionNumbers(inputs, -1) if inputs else None
+        return optax.contrib.MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), -1)
 
     return optax.contrib.muon(
         warm_and_fall(rate, steps),
         weight_decay=0.1,
-        muon_weight_dimension_numbers=functools.partial(jax.tree.map, axes),
+        muon_weight_dimension_numbers=functools.partial(jax.tree.map_with_path, axes),
         **options,
     )
 
@@ -73,6 +76,10 @@ RIVALS: dict[str, tuple[Callable, float]] = {
     "adam w": (lambda r, n: optax.adamw(warm_and_fall(r, n), weight_decay=0.1), 0.006),
     "muon": (muon, 0.03),
     "muon rms": (functools.partial(muon, consistent_rms=0.2), 0.012),
+    "muon hidden": (
+        functools.partial(muon, consistent_rms=0.2, to_adam=("embed", "places", "head")),
+        0.012,
+    ),
     "ademamix": (ademamix, 0.0003),
     "schedule-free": (schedule_free, 0.012),
 }
@@ -148,7 +155,7 @@ class Bench:
 def train(bench: Bench) -> None:
     """Tunes the rivals equally, then runs each family's winner and ours on fresh seeds."""
     steps = bench.task.steps
-    names = list(RIVALS)[: None if bench.task.all_rivals else 4]
+    names = list(RIVALS)[: None if bench.task.all_rivals else 5]
     grids = tuning.tune(
         lambda name, rates: [bench.run(name, rate, steps, 0) for rate in rates],
         {name: RIVALS[name][1] for name in names},

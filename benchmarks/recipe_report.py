@@ -20,17 +20,28 @@ Finals = dict[str, dict[int, list[dict]]]
 
 
 def finals(log: Path) -> Finals:
-    """Returns the runs on fresh seeds, by family and length."""
+    """Returns the runs on fresh seeds, by family and length. A family's are its tuning winner's."""
+    lines = [json.loads(line) for line in log.read_text().splitlines()]
+    tuned = [run for run in lines if run["seed"] == 0 and run["loss"] is not None]
+    winners = {
+        run["optimizer"].split()[0]: (run["optimizer"], run["rate"])
+        for run in sorted(tuned, key=lambda run: -run["loss"])
+    }
     runs: Finals = defaultdict(lambda: defaultdict(list))
-    for run in map(json.loads, log.read_text().splitlines()):
-        name = run["optimizer"]
-        if run["seed"]:
-            runs[name if name.startswith("ours") else name.split()[0]][run["steps"]].append(run)
+    for run in lines:
+        name = run["optimizer"] if run["rate"] is None else run["optimizer"].split()[0]
+        if run["seed"] and (
+            run["rate"] is None or winners[name] == (run["optimizer"], run["rate"])
+        ):
+            runs[name][run["steps"]].append(run)
     return runs
 
 
 def losses(runs: list[dict]) -> list[float]:
-    return [math.inf if run["loss"] is None else run["loss"] for run in runs]
+    values = [run["loss"] for run in runs]
+    if len(values) < 5 or None in values:
+        raise SystemExit(f"{runs[0]['optimizer']} has unfinished or diverged seeds: {values}")
+    return values
 
 
 def cell(runs: list[dict]) -> str:
@@ -38,15 +49,23 @@ def cell(runs: list[dict]) -> str:
     return f"{np.mean(losses(runs)):.3f} ± {np.std(losses(runs), ddof=1):.3f} ({accuracy:.1%})"
 
 
-def fewer_steps(runs: Finals, family: str) -> tuple[str, float]:
-    """Returns the rival's steps over ours at its mean loss, and a sign if that is only a bound."""
+def fewer_steps(runs: Finals, family: str) -> np.ndarray:
+    """Returns the rival's steps over ours at its mean loss, then a 95% bootstrap interval.
+
+    The ratio stops at those of our longest and shortest runs, so there it is only a bound.
+    """
     ((steps, rival),) = runs[family].items()
     lengths = sorted(runs["ours"], reverse=True)
-    # A longer run that does worse, as by overfitting, is not credited to a shorter one.
-    ladder = np.maximum.accumulate([np.mean(losses(runs["ours"][n])) for n in lengths])
-    goal = np.mean(losses(rival))
-    sign = "< " if goal < ladder[0] else "> " if goal > ladder[-1] else ""
-    return sign, steps / math.exp(np.interp(goal, ladder, np.log(lengths)))
+    table = np.array([losses(rival), *(losses(runs["ours"][n]) for n in lengths)])
+
+    def ratio(seeds: np.ndarray) -> float:
+        goal, *ladder = table[:, seeds].mean(axis=1)
+        # A longer run that does worse, as by overfitting, is not credited to a shorter one.
+        return steps / math.exp(np.interp(goal, np.maximum.accumulate(ladder), np.log(lengths)))
+
+    count = table.shape[1]
+    draws = [ratio(seeds) for seeds in np.random.default_rng(0).integers(count, size=(2000, count))]
+    return np.array([ratio(np.arange(count)), *np.percentile(draws, [2.5, 97.5])])
 
 
 def row(*cells: object) -> None:
@@ -58,11 +77,13 @@ def report(out: Path, tasks: list[str]) -> None:
     results = {task: finals(out / f"{task}.jsonl") for task in tasks}
     for task, runs in results.items():
         ratios = {name: fewer_steps(runs, name) for name in FAMILIES if name in runs}
-        cells = ["{}{:.2f}".format(*ratios[name]) if name in ratios else "" for name in FAMILIES]
+        cells = [
+            "{:.2f} ({:.2f} to {:.2f})".format(*ratios[name]) if name in ratios else ""
+            for name in FAMILIES
+        ]
         if (path := out / f"{task}-costs.json").exists():
             adam, muon, ours = json.loads(path.read_text()).values()
-            sign, ratio = ratios["adam"]
-            cells.append(f"{sign}{ratio * adam['ms'] / ours['ms']:.2f}")
+            cells.append(f"{ratios['adam'][0] * adam['ms'] / ours['ms']:.2f}")
             cells += [f"{ours[cost] / muon[cost]:.2f}" for cost in ("ms", "state_bytes")]
         row(task, *cells)
     print()

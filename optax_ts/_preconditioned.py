@@ -29,6 +29,8 @@ _LEAST_SIZE = 0.3
 _VECTOR_SHARE = 0.2
 # The number of updates that the usual size of the filter's output is averaged over.
 _MEMORY = 300
+# The most that one update counts for in that mean, so that a spike does not stall the run.
+_SPIKE = 3.0
 
 
 class PreconditionState(NamedTuple):
@@ -125,7 +127,8 @@ def _precondition(
         count, now = optax.safe_increment(state.count), rate(state.count)
         norm = _norm([leaf for leaf in jax.tree.leaves(updates) if _is_trained(leaf)])
         window = _scalars.as_float(jnp.minimum(count, _MEMORY))
-        usual = state.usual_norm + (norm - state.usual_norm) / window
+        counted = jnp.where(count > 1, jnp.minimum(norm, _SPIKE * state.usual_norm), norm)
+        usual = state.usual_norm + (counted - state.usual_norm) / window
         stride = now * jnp.minimum(norm / usual, 1)
         decay = now * _scalars.as_float(_scalars.at(shrinkage, state.count))
 
@@ -153,7 +156,8 @@ def _step(filtered: jax.Array, param: jax.Array, stride: jax.Array, decay: jax.A
     direction, param = filtered.astype(dtype), param.astype(dtype)
     power = _mean_square(direction)
     direction *= jax.lax.rsqrt(power + _FAINT**2)
-    if direction.ndim < 2:
+    # Haiku and Equinox give some gains and biases axes of length 1, to broadcast over images.
+    if param.ndim < 2 or (param.ndim > 2 and max(param.shape) == param.size):
         step = _VECTOR_SHARE * jnp.sqrt(jnp.maximum(_mean_square(param), 1)) * _clipped(direction)
     else:
         matrix = _orthogonalized(direction.reshape(_squarest(direction.shape)))

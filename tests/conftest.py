@@ -3,9 +3,12 @@ from pathlib import Path
 
 import hypothesis
 import jax
+import jax.experimental
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+if not hasattr(jax, "enable_x64"):  # Before JAX 0.8.
+    jax.enable_x64 = jax.experimental.enable_x64
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=50

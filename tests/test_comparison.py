@@ -11,7 +11,7 @@ import pytest
 import scipy.stats
 from flax import nnx
 
-from optax_ts.training import cli, data
+from optax_ts.training import cli, data, models
 from optax_ts.training.comparison import (
     Contender,
     OutOfTime,
@@ -23,6 +23,7 @@ from optax_ts.training.comparison import (
 )
 from optax_ts.training.comparison.trials import Runner, Trial
 from optax_ts.training.errors import UserError
+from optax_ts.training.learner import Learner
 from optax_ts.training.optimizers import RunLength
 
 TRAIN, TEST = (
@@ -133,12 +134,12 @@ def unbroken(tmp_path_factory):
 def test_a_stopped_study_repeats_no_trial(unbroken, tmp_path, monkeypatch):
     ran, real = [], Runner._run
 
-    def dies_once(self, trials, build, test):
+    def dies_once(self, trials, build, fixed, test):
         if test is not None and "died" not in ran:
             ran.append("died")
             raise KeyboardInterrupt
         ran.extend(trial[:3] for trial in trials)
-        return real(self, trials, build, test)
+        return real(self, trials, build, fixed, test)
 
     monkeypatch.setattr(Runner, "_run", dies_once)
     adam = {"adam": Contender(lambda rate, _: optax.adam(rate), 0.1)}
@@ -259,3 +260,24 @@ def test_the_papers_other_rate_is_a_tenth_after_two_thirds():
 def test_bad_input_is_named(change, message):
     with pytest.raises(UserError, match=message):
         small(**({"optimizers": {"sgd": optax.sgd}} | change))
+
+
+def test_a_schedule_that_branches_on_its_rate_gives_the_same_trials(tmp_path):
+    def branching(rate, run):
+        return optax.adam(optax.warmup_cosine_decay_schedule(0.0, rate, 2, run.total_steps))
+
+    def traced(rate, run):
+        shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, 2, run.total_steps)
+        return optax.adam(lambda count: rate * shape(count))
+
+    train, validation = data.hold_out(data.load("digits")[0])
+    make_model = lambda seed: models.build("mlp", (8, 8, 1), width=0.1, seed=seed)  # noqa: E731
+    learner = Learner(make_model(0), train.size, 100)
+    runner = Runner(make_model, learner, RunLength(1, 11), train, validation, lanes=2)
+    jobs = [(0.01, 0), (0.1, 0), (0.01, 1)]
+    left, right = (
+        [trial.validation_loss[0] for trial in runner.run(build.__name__, build, jobs)]
+        for build in (branching, traced)
+    )
+    assert left == pytest.approx(right, rel=1e-3)
+    assert len(set(left)) == 3

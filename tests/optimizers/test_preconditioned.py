@@ -43,7 +43,7 @@ def test_a_vector_follows_the_documented_rule():
     for k, grad in enumerate(np.float64(grads)):
         filtered, previous = 0.8 * filtered + grad - 0.3 * previous, grad
         norm = np.linalg.norm(filtered)
-        usual += (norm - usual) / min(k + 1, 300)
+        usual += ((min(norm, 3 * usual) if k else norm) - usual) / min(k + 1, 300)
         rate = (1 - k / 400) / 20
         u = u - min(norm / usual, 1) * rate * 0.2 * max(rms(u), 1) * filtered / rms(filtered)
         expected.append(u)
@@ -121,6 +121,19 @@ def test_weights_stop_dead_after_the_gradients_do(dtype):
     steps = np.float64(path(optimizer, params, lambda _, k: kick * (k == 0).astype(dtype), 1000))
     assert 0.01 < rms(steps[-1] - np.float64(params)) < 0.15
     assert_array_equal(steps[300], steps[-1])
+
+
+def test_one_huge_gradient_does_not_stall_the_run():
+    grads = jnp.asarray(normal(700, 6)).at[400].multiply(1e5)
+    optimizer = preconditioned_two_step(total_steps=10_000)
+    moves = np.diff(path(optimizer, jnp.zeros(6), lambda _, k: grads[k], 700), axis=0)
+    assert rms(moves[600:]) > 0.3 * rms(moves[:400])
+
+
+def test_a_vector_with_axes_of_length_one_is_still_a_vector():
+    grad = normal(8)
+    padded = first_update(grad.reshape(1, 1, 8), np.ones((1, 1, 8), "f"))
+    assert_allclose(padded[0, 0], first_update(grad, np.ones(8, "f")), rtol=1e-6)
 
 
 def test_nothing_moves_after_the_last_step():

@@ -30,7 +30,8 @@ class Contender(NamedTuple):
     """An optimizer that brings its own schedule, or whose rate is roughly known.
 
     Attributes:
-        build: Makes the optimizer from a traced rate and a `RunLength`.
+        build: Makes the optimizer from a rate and a `RunLength`. One that branches on the rate in
+            Python is compiled for each rate, and not once for all.
         learning_rate: The centre of the grid of rates.
     """
 
@@ -130,7 +131,7 @@ def compare(
     }
     state_bytes = {name: _state_bytes(entry, length, params) for name, entry in contenders.items()}
     out = None if out is None else Path(out)
-    console = Console(markup=False, emoji=False, highlight=False, quiet=quiet)
+    console = Console(markup=False, emoji=False, highlight=False, force_jupyter=False, quiet=quiet)
     with folder.claim(out, "compare", settings, resume=True) if out else contextlib.nullcontext():
         lanes = trials if _gains_from_vmap(params, batch_size) else 1
         runner = Runner(

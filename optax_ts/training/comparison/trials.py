@@ -77,7 +77,7 @@ class Runner:
         self._out, self._deadline = out, deadline
         self._train, self._validation = jax.device_put((train, validation))
         self._variables = functools.lru_cache(lanes + 1)(lambda seed: variables(make_model(seed)))
-        self._programs: dict[str, tuple[Callable, Callable]] = {}
+        self._programs: dict[tuple[str, float | None], tuple[Callable, Callable]] = {}
         self._shuffle = jax.jit(self._across(learner.shuffle))
         self._score = jax.jit(
             self._across(lambda s, data: learner.score(s.params, s.others, data), shared=1)
@@ -89,21 +89,27 @@ class Runner:
     ) -> Iterator[Trial]:
         """Yields a trial for each (rate, seed). Only with `test` do they see a test set."""
         keys = [(name, rate, seed) for rate, seed in jobs]
+        traceable = (name, None) in self._programs or _takes_a_traced_rate(build, self._length)
         for key in keys:
             if key not in self._done:
-                group = [other for other in keys if other not in self._done][: self._lanes]
-                finished = self._run([Trial(*job, [], [], [], []) for job in group], build, test)
-                self._keep(finished)
+                fixed = None if traceable else key[1]
+                waiting = [job for job in keys if job not in self._done and fixed in (None, job[1])]
+                group = [Trial(*job, [], [], [], []) for job in waiting[: self._lanes]]
+                self._keep(self._run(group, build, fixed, test))
             yield self._done[key]
 
-    def _run(self, trials: list[Trial], build: Factory, test: Examples | None) -> list[Trial]:
+    def _run(
+        self, trials: list[Trial], build: Factory, fixed: float | None, test: Examples | None
+    ) -> list[Trial]:
+        """Runs trials at once. A `fixed` rate, which they then share, is compiled in."""
         filled = trials + trials[-1:] * (self._lanes - len(trials))
         rates = np.array([trial.rate for trial in filled], np.float32)
         seeds = np.array([trial.seed for trial in filled], np.int32)
         weights = [self._variables(trial.seed) for trial in filled]
-        if trials[0].optimizer not in self._programs:
-            self._programs[trials[0].optimizer] = self._compile(build, rates, weights, seeds)
-        start, epoch = self._programs[trials[0].optimizer]
+        if (key := (trials[0].optimizer, fixed)) not in self._programs:
+            at_rate = build if fixed is None else lambda _, length: build(fixed, length)
+            self._programs[key] = self._compile(at_rate, rates, weights, seeds)
+        start, epoch = self._programs[key]
         trials, state = self._unpause(trials, start(rates, weights, seeds))
 
         while any(len(t.seconds) < self._length.epochs and not t.diverged for t in trials):
@@ -192,6 +198,15 @@ class Runner:
             if [trial[:3] for trial in paused] == [trial[:3] for trial in trials]:
                 return paused, jax.device_put(checkpoints.from_arrays(saved.arrays, state))
         return trials, state
+
+
+def _takes_a_traced_rate(build: Factory, length: RunLength) -> bool:
+    """Says no to a factory that branches on its rate, as `warmup_cosine_decay_schedule` does."""
+    try:
+        jax.eval_shape(lambda rate: build(rate, length) and None, 1.0)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
+        return False
+    return True
 
 
 def _read(out: Path | None) -> list[Trial]:
