@@ -92,7 +92,7 @@ def report(out: Path, tasks: list[str]) -> None:
         whole = [cell(runs[name][steps]) for name in ("adam", "muon", "ours")]
         row(task, *whole, *(cell(runs[name][steps // 2]) for name in ("ours", "ours nesterov")))
     if PICTURED.keys() <= results.keys():
-        figure(results).savefig(out / "recipe.png", dpi=90)
+        figure(results).savefig(Path(__file__).parents[1] / "docs/images/recipe.png", dpi=90)
 
 
 def figure(results: dict[str, Finals]) -> Figure:

@@ -3,7 +3,7 @@
     python examples/finetune.py [--data-dir DIR]
 
 It needs the [train] extra, and downloads 29 MB of weights. One epoch reaches a test accuracy of
-@@FINE@@.
+72.6%.
 """
 
 import jax

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import tyro
 from flax import nnx
 
 from optax_ts.training import models
@@ -43,3 +44,9 @@ def test_a_sharded_run_resumes_bit_for_bit(tmp_path, capsys):
     assert capsys.readouterr().out.startswith("epoch 2: test accuracy 9")
     assert len(resumed["hidden"].sharding.device_set) == jax.device_count()
     jax.tree.map(np.testing.assert_array_equal, resumed, main(tmp_path / "whole", stop_after=2))
+
+
+@pytest.mark.parametrize("name", ["cifar10_nnx", "cifar10_linen", "finetune", "sharded"])
+def test_the_command_line_is_built(name):
+    with pytest.raises(SystemExit, match="0"):
+        tyro.cli(example(name), args=["--help"])

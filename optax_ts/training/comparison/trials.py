@@ -79,9 +79,7 @@ class Runner:
         self._variables = functools.lru_cache(lanes + 1)(lambda seed: variables(make_model(seed)))
         self._programs: dict[tuple[str, float | None], tuple[Callable, Callable]] = {}
         self._shuffle = jax.jit(self._across(learner.shuffle))
-        self._score = jax.jit(
-            self._across(lambda s, data: learner.score(s.params, s.others, data), shared=1)
-        )
+        self._score = jax.jit(self._across(learner.score, shared=1))
         self._done = {trial[:3]: trial for trial in _read(out)}
 
     def run(
@@ -118,7 +116,7 @@ class Runner:
             state = epoch(rates, state, order, self._train)
             train_losses = np.array(state.losses, np.float64).mean(axis=1)
             seconds = (time.perf_counter() - begun) / self._lanes
-            losses, hits = jax.device_get(self._score(state, self._validation))
+            losses, hits = jax.device_get(self._score(state.params, state.others, self._validation))
             trials = [
                 trial.extended(
                     train_losses[i], losses[i], int(hits[i]) / self._validation.size, seconds
@@ -129,7 +127,7 @@ class Runner:
                 self._pause(trials, state)
         if test is None:
             return trials
-        _, hits = jax.device_get(self._score(state, test))
+        _, hits = jax.device_get(self._score(state.params, state.others, test))
         return [
             trial if trial.diverged else trial._replace(test_accuracy=int(hits[i]) / test.size)
             for i, trial in enumerate(trials)
