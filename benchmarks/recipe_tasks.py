@@ -88,7 +88,7 @@ TASKS = {
     # The recipe was developed on these two.
     "digits": Task(network("mlp", 1, side=8), digits, 32, 360),
     "small-cnn": Task(network("small-cnn", 0.33), cifar10, 128, 1484),
-    # Its defaults were frozen before any of these was run.
+    # These had no part in choosing its defaults.
     "vgg16": Task(network("vgg16", 0.125), cifar10, 32, 600, all_rivals=True),
     "language": Task(functools.partial(Transformer, text=True), python_source, 32, 600, True),
     "vit": Task(vit, cifar10, 128, 360, all_rivals=True),

@@ -99,7 +99,7 @@ def test_each_optimizer_is_compiled_once_however_many_trials():
         small({"sgd": lambda rate: calls.append(1) or optax.sgd(rate)}, **options)
         return len(calls)
 
-    assert builds(trials=3, seeds=2) == builds(trials=4, seeds=9) == 3  # Size, start and epoch.
+    assert builds(trials=3, seeds=2) == builds(trials=4, seeds=9) == 4  # Size, probe, start, epoch.
 
 
 def test_lanes_under_vmap_equal_single_trials(tmp_path, monkeypatch):

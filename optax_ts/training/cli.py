@@ -46,6 +46,9 @@ def _run(args: list[str]) -> None:
         description="Train with the stochastic two-step optimizer, and compare it with others.",
         args=args,
     )
+    # A study and a resumed run fill in options of their own. Any other can be refused at once.
+    if not (config.study if isinstance(config, CompareConfig) else config.resume):
+        config.resolved()
     if isinstance(config, CompareConfig):
         from optax_ts.training.comparison.command import run_comparison
 

@@ -61,7 +61,7 @@ def choose(option: str, name: str, names: Collection[str]) -> str:
     spelt = name.lower().replace("_", "-")
     if spelt in names:
         return spelt
-    close = difflib.get_close_matches(spelt, names, n=1)
+    close = difflib.get_close_matches(spelt, names, n=1, cutoff=0.7)
     hint = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(names)}."
     raise UserError(f"{option} {name!r} is not known. {hint}")
 
