@@ -138,7 +138,10 @@ def test_a_16_bit_buffer_decays_at_a_momentum_that_rounding_would_hide(dtype):
     "optimizer",
     [
         optax_ts.compact_two_step(0.1),
-        optax_ts.compact_two_step(0.1, accumulator_dtype=jnp.bfloat16),
+        pytest.param(
+            optax_ts.compact_two_step(0.1, accumulator_dtype=jnp.bfloat16),
+            marks=pytest.mark.xfail(jax.__version_info__ < (0, 10), reason="older XLA copies it"),
+        ),
         optax_ts.compact_two_step(0.1, **presets.nesterov()),
         optax_ts.compact_two_step(0.1, **presets.adams_bashforth2()),
         optax_ts.compact_two_step(0.1, rho0=schedules.rho0_ramp()),

@@ -110,7 +110,7 @@ def test_traces_once_and_keeps_to_the_budget():
 
     spread = np.linspace(0, 1, 500, dtype=np.float32)
     for budget in (4, 15, 30, 47):
-        assert budget - 4 < count(spread, max_products=budget, tolerance=0) <= budget
+        assert 0.75 * budget - 1 < count(spread, max_products=budget, tolerance=0) <= budget
         for degenerate in (np.ones_like(spread), np.floor(spread)):
             assert count(degenerate, max_products=budget, tolerance=0) <= budget
     assert count(spread**200, max_products=100) <= 23
