@@ -118,7 +118,7 @@ def draw(path: Path) -> None:
     stability.plot_triangle(check_ramps(60_000), ax=triangle)
     stability.plot_region(sigma1=0.1, ax=region)
     methods: dict[str, Any] = {
-        "gradient descent": {"rho0": 1.0},
+        "gradient descent": presets.heavy_ball(0.0),
         "heavy ball": presets.heavy_ball(0.9),
         "Nesterov": presets.nesterov(0.9),
         "sigma1 = 0.5": {"sigma1": 0.5},
