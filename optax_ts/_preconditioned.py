@@ -72,7 +72,7 @@ def preconditioned_two_step(
         sigma0: Weight of the current gradient.
         sigma1: Weight of the previous gradient; by default `-0.65 sigma0`. Only the ratio matters.
         shrinkage: Weight decay, in units of the squared rate. Steps make a matrix grow by that
-            square, so one value suits every rate and length of run.
+            square, so this offsets the growth alike at every rate.
 
     Returns:
         A gradient transformation whose state holds one buffer for each leaf.

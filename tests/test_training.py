@@ -311,6 +311,8 @@ def test_eight_devices_match_one_batch_norm_included(tmp_path):
 def test_every_listed_name_has_an_optimizer_or_a_rate():
     assert tuple(OPTIMIZERS) == config.OPTIMIZER_NAMES
     assert tuple(optimizers.RATES) == config.MODELS
+    without_weights = tuple(name for name, entry in OPTIMIZERS.items() if entry.weights is None)
+    assert without_weights == config._WITHOUT_AUTO_RATE
 
 
 def test_batches_cover_every_example_or_shuffle_whole_ones():

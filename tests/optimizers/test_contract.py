@@ -327,7 +327,8 @@ def test_state_is_sharded_as_the_weights_are_1714(make, axis_type):
         optax.tree.map_params(optimizer, buffers.append, state)
         assert len(buffers) == (2 if make in TWO_BUFFERS else 1)
         assert all(buffer.sharding.is_equivalent_to(sharding, 2) for buffer in buffers)
-    assert_allclose(moved, expected, rtol=1e-5, atol=2e-5)
+    # The recipe's matrix products are summed in another order across devices.
+    assert_allclose(moved, expected, rtol=1e-5, atol=2e-5 if make is recipe else 1e-6)
 
 
 def through_flax(tree, blank, folder):

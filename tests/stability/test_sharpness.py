@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy
 from jax.flatten_util import ravel_pytree
 
 from optax_ts import stability
@@ -109,8 +110,9 @@ def test_traces_once_and_keeps_to_the_budget():
         return len(products)
 
     spread = np.linspace(0, 1, 500, dtype=np.float32)
+    slack = 6 if scipy.__version__.startswith("1.14.") else 4  # Its ARPACK takes fewer products.
     for budget in (4, 15, 30, 47):
-        assert 0.75 * budget - 1 < count(spread, max_products=budget, tolerance=0) <= budget
+        assert budget - slack < count(spread, max_products=budget, tolerance=0) <= budget
         for degenerate in (np.ones_like(spread), np.floor(spread)):
             assert count(degenerate, max_products=budget, tolerance=0) <= budget
     assert count(spread**200, max_products=100) <= 23

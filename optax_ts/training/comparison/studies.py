@@ -29,13 +29,14 @@ SIZES: dict[tuple[str, str], dict[str, dict[str, Any]]] = {
     ("causes", "full"): {"small-cnn": _FULL | {"epochs": 150}},
     ("causes", "reduced"): {"small-cnn": {"trials": 4, "seeds": 5, "epochs": 4, "width": 0.5}},
 }
-# The good rates of these networks are roughly known, so the grids can be finer than by default.
+# Apart from the default rates, so that a stored study still resumes after those change.
 _CENTRES = {
     "small-cnn": Rates(0.15, 1e-2),
     "alexnet": Rates(0.02, 1e-3),
     "vgg16": Rates(0.02, 1e-3),
     "efficientnetv2": Rates(0.02, 1e-3),
 }
+# The good rates of these networks are roughly known, so the grids can be finer than by default.
 SPACING = 2.0
 # "Slightly better" is read as by at most one point of accuracy.
 _SLIGHT = 0.01
