@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -100,11 +101,47 @@ def test_other_convolutions_go_to_lax(name):
     assert str(jax.make_jaxpr(ours)(*args)) == str(jax.make_jaxpr(theirs)(*args))
 
 
-def test_a_gpu_keeps_lax(monkeypatch):
-    ours, theirs, *args = problem("tiles")
+def test_a_tpu_keeps_lax(monkeypatch):
+    ours, theirs, *args = problem("pointwise")
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "tpu")
+        assert str(jax.make_jaxpr(ours)(*args)) == str(jax.make_jaxpr(theirs)(*args))
+
+
+@pytest.mark.parametrize(
+    ("name", "cudnn"),
+    [
+        ("tiles", True),
+        ("one tile", True),
+        ("2 x 2 map", False),
+        ("depthwise, strided", True),
+        ("pointwise", False),
+        ("depthwise", False),
+    ],
+)
+def test_the_gpu_branch_matches_lax_and_fixes_the_layout_for_cudnn(name, cudnn, monkeypatch):
+    ours, theirs, x, kernel = problem(name)
+    kernels = np.stack([kernel, -2 * kernel])
+
+    def results(f):
+        return f(x, kernel), jax.jit(jax.vmap(gradients(f), (None, 0)))(x, kernels)
+
     with monkeypatch.context() as patch:
         patch.setattr(jax, "default_backend", lambda: "gpu")
-        assert str(jax.make_jaxpr(ours)(*args)) == str(jax.make_jaxpr(theirs)(*args))
+        assert_close(results(ours), results(theirs))
+        program = str(jax.make_jaxpr(gradients(ours))(x, kernel))
+    assert ("conv_general_dilated" in program) == cudnn
+    assert program.count("layout_constraint") == 2 * cudnn  # The kernel and its gradient.
+
+
+@pytest.mark.parametrize("name", ["tiles", "2 x 2 map", "pointwise", "depthwise"])
+def test_the_gpu_branch_keeps_its_products_in_bfloat16(name, monkeypatch):
+    ours, _, *args = problem(name, dtype=jnp.bfloat16)
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        program = str(jax.make_jaxpr(gradients(ours))(*args))
+    types = re.findall(r":(\w+)\[[\d,]*\] = (?:dot_general|conv_general_dilated)", program)
+    assert set(types) == {"bf16"}
 
 
 def test_mismatched_arguments_get_the_errors_of_lax():
@@ -149,13 +186,18 @@ def test_vmap_and_scan_over_kernels():
     assert_close(lax.map(step, kernels), expected)
 
 
-@pytest.mark.parametrize("name", ["tiles", "one tile", "strided", "depthwise"])
-def test_a_sharded_batch_stays_sharded(name):
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*((name, "cpu") for name in ("tiles", "one tile", "strided", "depthwise")), ("tiles", "gpu")],
+)
+def test_a_sharded_batch_stays_sharded(name, backend, monkeypatch):
     ours, theirs, x, kernel = problem(name, batch=16)
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), "batch")
     assert mesh.size == 8
     shards = jax.device_put(x, jax.NamedSharding(mesh, jax.P("batch")))
-    compiled = jax.jit(gradients(ours)).lower(shards, kernel).compile()
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: backend)
+        compiled = jax.jit(gradients(ours)).lower(shards, kernel).compile()
     assert_close(compiled(shards, kernel), jax.jit(gradients(theirs))(x, kernel))
     for collective in ("all-gather", "all-to-all", "collective-permute"):
         assert collective not in compiled.as_text()

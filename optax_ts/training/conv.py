@@ -1,9 +1,11 @@
-"""A convolution that trains quickly on a CPU, for `nnx.Conv(conv_general_dilated=...)`.
+"""A convolution that XLA compiles well for training, for `nnx.Conv(conv_general_dilated=...)`.
 
 XLA's CPU convolutions are slow on small maps, in their gradients and inside `lax.scan`; its matrix
 products are not. So a convolution is rewritten here as matrix products and data movement. Every
 step is linear in the input and in the kernel, so JAX derives gradients of any order, and the batch
 stays the outermost axis of every reshape that merges it, so a sharded batch stays sharded.
+
+A GPU keeps cuDNN for every convolution but the small ones that `_suits_cudnn` names.
 """
 
 import functools
@@ -14,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
 _Strides = tuple[int, ...]
@@ -25,6 +28,8 @@ _NHWC_HWIO = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 _WINOGRAD_MIN_FEATURES = 8
 # The work of `_depthwise` grows as the square of this.
 _DEPTHWISE_MAX_PIXELS = 64
+_DEPTHWISE_MAX_PIXELS_ON_GPU = 16
+_DENSE_MAX_PIXELS_ON_GPU = 4
 
 
 def conv_general_dilated(
@@ -41,23 +46,29 @@ def conv_general_dilated(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: jax.NamedSharding | jax.P | None = None,
 ) -> jax.Array:
-    """`lax.conv_general_dilated`, with a fast path where the default backend is the CPU.
+    """`lax.conv_general_dilated`, with a fast path where the default backend is a CPU or a GPU.
 
     The fast path takes undilated 2-D convolutions of floats, NHWC by HWIO: dense ones, and
-    depthwise ones on maps of up to 64 pixels. Everything else, and everything on other backends,
-    goes to `lax` unchanged.
+    depthwise ones on maps of up to 64 pixels. A GPU takes it only for 1 x 1 kernels, for maps
+    of up to 4 pixels, and for depthwise convolutions on up to 16. Everything else goes to `lax`.
     """
+    backend = jax.default_backend()
     if (
-        jax.default_backend() == "cpu"
+        backend in ("cpu", "gpu")
         and lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers) == _NHWC_HWIO
         and all(n == 1 for n in (*(lhs_dilation or ()), *(rhs_dilation or ()), batch_group_count))
         and all(option is None for option in (precision, preferred_element_type, out_sharding))
     ):
-        if isinstance(padding, str):
-            padding = lax.padtype_to_pads(lhs.shape[1:3], rhs.shape[:2], window_strides, padding)
-        pads = tuple((int(low), int(high)) for low, high in padding)
-        if _has_fast_path(lhs, rhs, pads, feature_group_count):
-            return _convolve(lhs, rhs, tuple(window_strides), pads)
+        pairs = (
+            lax.padtype_to_pads(lhs.shape[1:3], rhs.shape[:2], window_strides, padding)
+            if isinstance(padding, str)
+            else padding
+        )
+        pads = tuple((int(low), int(high)) for low, high in pairs)
+        if backend == "gpu" and _suits_cudnn(lhs, rhs, feature_group_count):
+            rhs = _row_major(rhs)
+        elif _has_fast_path(lhs, rhs, pads, feature_group_count):
+            return _convolve(lhs, rhs, tuple(window_strides), pads, winograd=backend == "cpu")
     return lax.conv_general_dilated(
         lhs,
         rhs,
@@ -72,6 +83,28 @@ def conv_general_dilated(
         preferred_element_type,
         out_sharding,
     )
+
+
+def _suits_cudnn(x: jax.Array, kernel: jax.Array, groups: int) -> bool:
+    """False for a 1 x 1 kernel and for a tiny map.
+
+    XLA does not recognise the gradients of these. It hands them to cuDNN as forward convolutions
+    with the batch for their features, between transposes and copies that a product does not need.
+    """
+    pixels = x.shape[1] * x.shape[2]
+    if groups == 1:
+        return kernel.shape[:2] != (1, 1) and pixels > _DENSE_MAX_PIXELS_ON_GPU
+    return pixels > _DEPTHWISE_MAX_PIXELS_ON_GPU
+
+
+@jax.jit
+def _row_major(kernel: jax.Array) -> jax.Array:
+    """`kernel` itself, with it and its gradient held in the layout in which weights are stored.
+
+    cuDNN wants another layout. Left alone, XLA carries that one into the optimizer's update, which
+    then cannot work in place, and copies the weights and each of their buffers at every step.
+    """
+    return with_layout_constraint(kernel, Layout(major_to_minor=tuple(range(kernel.ndim))))
 
 
 def _has_fast_path(x: jax.Array, kernel: jax.Array, padding: _Padding, groups: int) -> bool:
@@ -93,13 +126,16 @@ def _has_fast_path(x: jax.Array, kernel: jax.Array, padding: _Padding, groups: i
 
 
 # Layers of one shape share one trace, and one derivative of it.
-@functools.partial(jax.jit, static_argnames=("strides", "padding"))
-def _convolve(x: jax.Array, kernel: jax.Array, strides: _Strides, padding: _Padding) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("strides", "padding", "winograd"))
+def _convolve(
+    x: jax.Array, kernel: jax.Array, strides: _Strides, padding: _Padding, *, winograd: bool
+) -> jax.Array:
     _, height, width, features = x.shape
     if kernel.shape[2] != features:
         return _depthwise(x, kernel, strides, padding)
     if (
-        (kernel.shape[:2], strides, padding) == ((3, 3), (1, 1), ((1, 1), (1, 1)))
+        winograd
+        and (kernel.shape[:2], strides, padding) == ((3, 3), (1, 1), ((1, 1), (1, 1)))
         and (height == width == 2 or height % 4 == width % 4 == 0)
         and features >= _WINOGRAD_MIN_FEATURES
     ):
