@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import huggingface_hub
 import jax
 import numpy as np
@@ -6,12 +8,12 @@ from flax import nnx
 
 from optax_ts.training.errors import UserError
 from optax_ts.training.models import EfficientNetV2
-from optax_ts.training.models.pretrained import REPOSITORY, load_efficientnetv2
+from optax_ts.training.models.pretrained import FILE, REPOSITORY, REVISION, load_efficientnetv2
 
 
 def loaded(model):
     try:
-        huggingface_hub.hf_hub_download(REPOSITORY, "model.safetensors")
+        huggingface_hub.hf_hub_download(REPOSITORY, FILE, revision=REVISION)
     except OSError:
         pytest.skip(f"cannot download {REPOSITORY}")
     load_efficientnetv2(model)
@@ -68,6 +70,21 @@ def test_other_class_counts_keep_their_fresh_head(imagenet_model):
     )
 
 
+def test_the_pinned_revision_is_read_from_the_cache_without_a_network(
+    imagenet_model, monkeypatch, tmp_path
+):
+    # This cache knows no branch, so it can answer only a request for the commit.
+    cached = Path(huggingface_hub.try_to_load_from_cache(REPOSITORY, FILE, revision=REVISION))
+    link = tmp_path.joinpath(*cached.parts[-4:])
+    link.parent.mkdir(parents=True)
+    link.symlink_to(cached)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    model = EfficientNetV2(10, rngs=nnx.Rngs(1))
+    load_efficientnetv2(model)
+    np.testing.assert_array_equal(model.top.conv.kernel[...], imagenet_model.top.conv.kernel[...])
+
+
 def test_other_widths_are_refused():
     with pytest.raises(UserError, match=r"only width 1, not 0\.125; use width 1"):
         load_efficientnetv2(EfficientNetV2(10, width=0.125, rngs=nnx.Rngs(0)))
@@ -83,6 +100,6 @@ def test_no_network_is_one_line_with_a_remedy(monkeypatch, tmp_path):
 def test_a_damaged_file_is_one_line_with_a_remedy(monkeypatch, tmp_path):
     path = tmp_path / "model.safetensors"
     path.write_bytes(b"cut short")
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: str(path))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: str(path))
     with pytest.raises(UserError, match=r"^\S+ is damaged; fetch it again"):
         load_efficientnetv2(EfficientNetV2(10, rngs=nnx.Rngs(0)))

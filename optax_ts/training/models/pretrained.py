@@ -10,6 +10,8 @@ from optax_ts.training.errors import UserError
 from optax_ts.training.models.efficientnet import ConvNorm, EfficientNetV2
 
 REPOSITORY = "timm/tf_efficientnetv2_b0.in1k"
+REVISION = "30b1df5883752d711e047538d9b01db797782818"
+FILE = "model.safetensors"
 _IMAGENET_CLASSES = 1000
 
 # timm's names for the steps of a block, by the number of steps.
@@ -53,7 +55,7 @@ def load_efficientnetv2(model: EfficientNetV2) -> None:
             tensor = tensors[f"{prefix}.{_VARIABLE_NAMES[name]}"]
             if name == "kernel":  # PyTorch keeps (out, in, ...), and Flax (..., in, out).
                 tensor = np.moveaxis(tensor, (0, 1), (-1, -2))
-            variable.set_value(jax.device_put(tensor))
+            variable[...] = jax.device_put(tensor)
 
 
 def _fetch() -> dict[str, np.ndarray]:
@@ -62,7 +64,7 @@ def _fetch() -> dict[str, np.ndarray]:
     import safetensors.numpy
 
     try:
-        path = huggingface_hub.hf_hub_download(REPOSITORY, "model.safetensors")
+        path = huggingface_hub.hf_hub_download(REPOSITORY, FILE, revision=REVISION)
     except Exception as error:  # A broken transfer raises the HTTP client's own errors.
         raise UserError(
             f"cannot download {REPOSITORY} from the Hugging Face Hub ({type(error).__name__}); "
@@ -72,7 +74,8 @@ def _fetch() -> dict[str, np.ndarray]:
         return safetensors.numpy.load_file(path)
     except safetensors.SafetensorError as error:
         raise UserError(
-            f"{path} is damaged; fetch it again with `hf download {REPOSITORY} --force-download`"
+            f"{path} is damaged; fetch it again with "
+            f"`hf download {REPOSITORY} {FILE} --revision {REVISION} --force-download`"
         ) from error
 
 
