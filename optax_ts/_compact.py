@@ -55,8 +55,8 @@ def scale_by_two_step(
 
     Args:
         rho0: 1 + momentum.
-        sigma0: Weight of the current gradient.
-        sigma1: Weight of the previous gradient; by default `-sigma0 / 2`.
+        sigma0: Coefficient of the current gradient.
+        sigma1: Coefficient of the previous gradient; by default `-sigma0 / 2`.
         accumulator_dtype: Floating-point type of the buffer; by default that of the weights.
             Complex leaves keep their own type.
 
@@ -92,8 +92,7 @@ def compact_two_step(
 
         u[k+1] - u[k] = (rho0 - 1) (u[k] - u[k-1]) - learning_rate (sigma0 g[k] + sigma1 g[k-1])
 
-    It remembers its own steps, so it needs no `params`, and a projection or a later link of the
-    chain does not become momentum.
+    It needs no `params`, though on a CPU it can be faster with them.
 
     Under `optax.inject_hyperparams`, a change to `rho0` or to `learning_rate * sigma1` takes effect
     one update late. Schedules passed directly have no such lag.
@@ -101,8 +100,8 @@ def compact_two_step(
     Args:
         learning_rate: The paper's alpha.
         rho0: 1 + momentum.
-        sigma0: Weight of the current gradient.
-        sigma1: Weight of the previous gradient; by default `-sigma0 / 2`.
+        sigma0: Coefficient of the current gradient.
+        sigma1: Coefficient of the previous gradient; by default `-sigma0 / 2`.
         accumulator_dtype: Floating-point type of the buffer; by default that of the weights.
             `jnp.bfloat16` makes the state a quarter of Adam's. Complex leaves keep their own type.
 
@@ -110,7 +109,8 @@ def compact_two_step(
         A gradient transformation whose state is a `ScaleByTwoStepState`.
 
     Raises:
-        ValueError: A concrete argument is not finite, or `rho0` lies outside [0, 2].
+        ValueError: A concrete argument is not finite, the rate is negative, or `rho0` lies outside
+            [0, 2].
 
     Examples:
         >>> import jax.numpy as jnp, optax_ts
@@ -118,7 +118,7 @@ def compact_two_step(
         >>> optimizer.init(jnp.zeros(1000)).carry.nbytes
         2000
     """
-    _scalars.check_finite(learning_rate=learning_rate)
+    _scalars.check_nonnegative(learning_rate=learning_rate)
     return _filter(learning_rate, rho0, sigma0, sigma1, accumulator_dtype)
 
 
@@ -142,15 +142,13 @@ def _filter(
                 "Pass jnp.float32 or jnp.bfloat16, or leave it out."
             )
     # Recovering the step from the new buffer divides by the momentum. From 0.5 up, that at most
-    # doubles the rounding error; near 0 it would lose the step altogether.
+    # doubles the buffer's rounding error; near 0 it would lose the step altogether.
     fixed_rho0 = _scalars.known(rho0)
-    recover = fixed_rho0 is not None and abs(fixed_rho0 - 1) >= 0.5
+    recoverable = fixed_rho0 is not None and abs(fixed_rho0 - 1) >= 0.5
 
     def scaled(sigma: optax.ScalarOrSchedule, count: jax.Array) -> jax.Array:
-        value = _scalars.as_float(_scalars.at(sigma, count))
-        if learning_rate is None:
-            return value
-        return -_scalars.as_float(_scalars.at(learning_rate, count)) * value
+        value = _scalars.float_at(sigma, count)
+        return value if learning_rate is None else -_scalars.float_at(learning_rate, count) * value
 
     def init(params: optax.Params) -> ScaleByTwoStepState:
         carry = _leaves.zeros(
@@ -177,10 +175,12 @@ def _filter(
                 return None, carry
             if not _leaves.is_inexact(carry):
                 return jnp.zeros_like(carry), carry
+            # A 16-bit buffer is too coarse to recover a step from, even in its sign.
+            recover = recoverable and carry.dtype.itemsize >= 4
             return _step(terms, state.count, grad, carry, param, recover=recover)
 
         # With a rate, the updates are usually added to `params` as they are.
-        hints = () if recover or params is None or learning_rate is None else (params,)
+        hints = () if params is None or learning_rate is None else (params,)
         updates, carry = _leaves.map_leaves(step, 2, updates, state.carry, *hints)
         return updates, ScaleByTwoStepState(next_count, carry)
 
@@ -208,9 +208,8 @@ def _step(
         # Nothing else then reads the old buffer, so it is overwritten in place.
         carry = _in_place.stored(carry)
         step = (carry.astype(dtype) if b is None else carry.astype(dtype) - b * g) * (1 / m)
-    else:
-        step = c + a * g
-    update = step.astype(grad.dtype)
+        return step.astype(grad.dtype), carry
+    update = (c + a * g).astype(grad.dtype)
     if param is not None and param.dtype == update.dtype:
         carry = _in_place.after(param + update, carry, count)
     return update, carry

@@ -1,17 +1,29 @@
-"""Hints that let XLA's CPU compiler update donated buffers in place. They change no value.
+"""Hints that let XLA update donated buffers in place. They change no value.
 
 On a CPU each output is a loop of its own. If one loop overwrites a buffer that another reads, and
 neither depends on the other, XLA copies the buffer first, which costs more than the whole update.
-Other backends write several outputs from one loop, and these hints would only split it.
+Other backends write several outputs from one loop, which `stored` and `after` would only split.
+benchmarks/optimizers.py measures what the hints earn.
 """
 
 import jax
 import jax.numpy as jnp
 
+from optax_ts import _leaves
+
 
 def on_cpu() -> bool:
-    """Says whether the hints apply. A wrong answer, for a second backend, only costs time."""
+    """Says whether the CPU's hints apply. A wrong answer, for a second backend, only costs time."""
     return jax.default_backend() == "cpu"
+
+
+def over(old: jax.Array, value: jax.typing.ArrayLike, count: jax.Array) -> jax.Array:
+    """Returns `value` in the type of `old`, to be written over it.
+
+    Returned as it is, an input would be copied by a kernel of its own, and `jit` would not reuse an
+    `old` that nothing reads. `count` is never negative, but the compiler cannot know that.
+    """
+    return _leaves.select(count < 0, old, jnp.asarray(value, old.dtype))
 
 
 def stored(value: jax.Array) -> jax.Array:
@@ -19,19 +31,6 @@ def stored(value: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier(value) if on_cpu() else value
 
 
-def over(old: jax.Array, value: jax.Array, count: jax.Array) -> jax.Array:
-    """Returns a new array equal to `value` that seems to need `old`, which jit then keeps to reuse.
-
-    `count` is never negative, but the compiler cannot know that.
-    """
-    return jnp.where(count < 0, old.astype(value.dtype), value)
-
-
 def after(earlier: jax.Array, value: jax.Array, count: jax.Array) -> jax.Array:
-    """Returns a new array equal to `value`, which is computed only once `earlier` has been."""
-    return over(stored(earlier), value, count) if on_cpu() else jnp.copy(value)
-
-
-def opaque(scalar: jax.Array, count: jax.Array) -> jax.Array:
-    """Returns `scalar` in disguise, so that work done with it is repeated and not stored."""
-    return over(jnp.zeros_like(scalar), scalar, count)
+    """Returns `value`, to be computed only once `earlier` has been."""
+    return over(stored(earlier).astype(value.dtype), value, count) if on_cpu() else value

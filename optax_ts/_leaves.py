@@ -13,6 +13,18 @@ def is_inexact(leaf: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
 
 
+def is_trained(leaf: Any) -> bool:
+    """Says whether a leaf of the gradient has any entries to train."""
+    return leaf is not None and is_inexact(leaf) and jnp.size(leaf) > 0
+
+
+def varying_axes(leaf: jax.Array) -> frozenset[Any]:
+    """Returns the axes of an enclosing `shard_map` along which a leaf differs between devices."""
+    kind: Any = jax.typeof(leaf)
+    # Older releases of JAX have the second name alone.
+    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
+
+
 def working_dtype(dtype: jax.typing.DTypeLike) -> np.dtype:
     """Returns the type that a leaf is computed in: its own, but at least 32 bits wide."""
     return jnp.dtype(jnp.float32 if jnp.dtype(dtype).itemsize < 4 else dtype)
@@ -33,6 +45,11 @@ def zeros(params: Any, float_dtype: Callable[[np.dtype], Any] = lambda dtype: dt
         return jnp.zeros_like(leaf, dtype=dtype)
 
     return jax.tree.map(one, params)
+
+
+def select(condition: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+    """`jnp.where` for two arrays of which only one may be sharded, as arithmetic allows."""
+    return jnp.where(condition, left - jnp.zeros_like(right), right - jnp.zeros_like(left))
 
 
 def map_leaves(step: Callable[..., tuple], outputs: int, grads: Any, *trees: Any) -> list[Any]:

@@ -27,6 +27,11 @@ def as_float(value: Any) -> jax.Array:
     return jnp.asarray(value, dtype=jnp.result_type(float))
 
 
+def float_at(value: optax.ScalarOrSchedule, count: jax.typing.ArrayLike) -> jax.Array:
+    """Returns `at`, cast by `as_float`."""
+    return as_float(at(value, count))
+
+
 def derive(formula: Callable[..., Any], *values: optax.ScalarOrSchedule) -> optax.ScalarOrSchedule:
     """Applies `formula` to the values. The result is a schedule if any of them is one."""
     if any(map(callable, values)):
@@ -50,23 +55,29 @@ def momentum(rho0: Any) -> jax.Array:
     """Returns `rho0 - 1`, subtracting a Python number before it is rounded to float32."""
     if isinstance(rho0, int | float):
         return as_float(rho0 - 1)
-    return keep_damped(as_float(rho0) - 1, rho0)
+    value = as_float(rho0) - 1
+    if jnp.result_type(rho0) not in (jnp.bfloat16, jnp.float16):
+        return value
+    # `inject_hyperparams` casts to the type of the weights, and in bfloat16 1.999 is 2. Such a
+    # momentum of 1 stands for one just below.
+    return jnp.where(value == 1, 1 - float(jnp.finfo(rho0.dtype).eps) / 4, value)
 
 
-def keep_damped(momentum: jax.Array, source: Any) -> jax.Array:
-    """Takes a momentum of 1 that came in 16 bits for one just below, rounded up.
+def excess(rho0: Any, rho1: Any) -> jax.Array:
+    """Returns `rho0 + rho1 - 1`, or exactly 0 if the rounding of the two can account for it.
 
-    `inject_hyperparams` casts to the type of the weights, and in bfloat16 1.999 is 2.
+    In bfloat16, 1.95 - 0.95 is 1.0039. Taken at its word, that grows the weights by 0.4% a step.
     """
-    if jnp.result_type(source) not in (jnp.bfloat16, jnp.float16):
-        return momentum
-    return jnp.where(momentum == 1, 1 - resolution(source) / 4, momentum)
+    total = as_float(rho0) - 1 + as_float(rho1)
+    rounded = jnp.abs(total) <= _rounding(rho0) + _rounding(rho1)
+    return jnp.where(rounded, total - jax.lax.stop_gradient(total), total)
 
 
-def resolution(*values: Any) -> float:
-    """Returns the machine epsilon of the coarsest type among the values."""
-    dtypes = [jnp.result_type(value) for value in (0.0, *values)]
-    return max(float(jnp.finfo(d).eps) for d in dtypes if jnp.issubdtype(d, jnp.floating))
+def _rounding(value: Any) -> jax.Array:
+    """How far `value` may be from the number meant: an ulp, or half of a coarse, 16-bit one."""
+    own = jnp.result_type(value)
+    info = jnp.finfo(own if jnp.issubdtype(own, jnp.floating) else jnp.result_type(float))
+    return float(info.eps) / (2 if info.bits < 32 else 1) * jnp.abs(as_float(value))
 
 
 def check_finite(**arguments: Any) -> None:
@@ -91,8 +102,19 @@ def check_positive(**arguments: Any) -> None:
             raise ValueError(f"{name}={number:g} is not positive. Pass a number above 0.")
 
 
+def check_nonnegative(**arguments: Any) -> None:
+    """Refuses any concrete argument that is not a finite number of 0 or more."""
+    check_finite(**arguments)
+    for name, value in arguments.items():
+        number = known(value)
+        if number is not None and number < 0:
+            raise ValueError(
+                f"{name}={number:g} is negative. Pass 0 or more: the minus sign is built in."
+            )
+
+
 def check_rho(rho0: Any, rho1: Any = None, *, name: str = "rho0") -> None:
-    """Refuses concrete weights for which `z**2 - rho0 z - rho1` has a root outside |z| = 1."""
+    """Refuses concrete coefficients for which `z**2 - rho0 z - rho1` has a root outside |z| = 1."""
     check_finite(**{name: rho0})
     first = known(rho0)
     if rho1 is None:
@@ -106,8 +128,10 @@ def check_rho(rho0: Any, rho1: Any = None, *, name: str = "rho0") -> None:
     second = known(rho1)
     if first is None or second is None:
         return
+    with jax.ensure_compile_time_eval():
+        over_one = float(excess(rho0, rho1))
     # Condition (9) with its fraction cleared. A consistent pair sits on the boundary.
-    if abs(second) > 1 or abs(first) > 1 - second + resolution(rho0, rho1):
+    if abs(second) > 1 or over_one > min(0, 2 * first):
         radius = np.abs(np.roots([1, -first, -second])).max()
         raise ValueError(
             f"rho0={first:g} and rho1={second:g} give rho a root of modulus {radius:.6g}, outside "

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ts import _scalars
+from optax_ts import _scalars, stability
 from optax_ts.presets import Weights
 
-__all__ = ["halving_rate", "hold_stable", "rho0_ramp", "sigma0_ramp"]
+__all__ = ["Algorithm2", "algorithm2", "halving_rate", "hold_stable", "rho0_ramp", "sigma0_ramp"]
 
 # The share of the way from its starting value to the stability boundary that a ramp may go.
 _REACH = 0.9
@@ -23,7 +23,7 @@ def _ramp(
     _scalars.check_positive(transition_steps=steps)
 
     def schedule(count: ArrayLike) -> jax.Array:
-        start, end = (_scalars.as_float(_scalars.at(v, count)) for v in (init_value, end_value))
+        start, end = (_scalars.float_at(v, count) for v in (init_value, end_value))
         done = _scalars.as_float(count) / _scalars.as_float(steps)
         return jnp.where(done < 1, start + (end - start) * done, end)
 
@@ -103,12 +103,12 @@ def halving_rate(
         >>> [float(halving_rate(1.0, 100)(step)) for step in (99, 100, 250)]
         [1.0, 0.5, 0.25]
     """
-    _scalars.check_finite(init_value=init_value)
+    _scalars.check_nonnegative(init_value=init_value)
     _scalars.check_positive(transition_steps=transition_steps, decay_rate=decay_rate)
 
     def schedule(count: ArrayLike) -> jax.Array:
         cuts = _scalars.as_float(count) // _scalars.as_float(transition_steps)
-        rate = _scalars.as_float(_scalars.at(init_value, count))
+        rate = _scalars.float_at(init_value, count)
         return rate * _scalars.as_float(decay_rate) ** cuts
 
     return schedule
@@ -146,12 +146,12 @@ def hold_stable(
         1.945
     """
     sigma1 = _scalars.default_sigma1(_scalars.at(sigma0, 0), sigma1)
-    _scalars.check_finite(learning_rate=learning_rate, sigma0=sigma0, sigma1=sigma1)
+    _scalars.check_nonnegative(learning_rate=learning_rate)
+    _scalars.check_finite(sigma0=sigma0, sigma1=sigma1)
     _scalars.check_rho(rho0)
     _scalars.check_positive(curvature=curvature)
 
-    def read(value: optax.ScalarOrSchedule, count: ArrayLike) -> jax.Array:
-        return _scalars.as_float(_scalars.at(value, count))
+    read = _scalars.float_at
 
     def h(count: ArrayLike) -> jax.Array:
         return read(learning_rate, count) * read(curvature, count)
@@ -169,3 +169,88 @@ def hold_stable(
         return hold(sigma0, read(sigma1, count) + width, count)
 
     return Weights(rho0=held_rho0, sigma0=held_sigma0, sigma1=sigma1)
+
+
+class Algorithm2(Weights):
+    """The rate and the coefficients, as keywords of `two_step` and `stability.check_schedule`."""
+
+    learning_rate: optax.Schedule
+
+
+def algorithm2(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    steps_per_epoch: ArrayLike,
+    rho0: optax.ScalarOrSchedule = 1.9,
+    rho0_end: optax.ScalarOrSchedule | None = None,
+    rho0_steps: ArrayLike | None = None,
+    sigma0: optax.ScalarOrSchedule = 1.0,
+    sigma0_end: optax.ScalarOrSchedule | None = None,
+    sigma0_steps: ArrayLike = 10_000,
+    sigma1: optax.ScalarOrSchedule | None = None,
+    decay_epochs: ArrayLike = 20,
+    decay_rate: ArrayLike = 0.5,
+    curvature: optax.ScalarOrSchedule | None = None,
+) -> Algorithm2:
+    """Returns the very schedules that `stochastic_two_step` runs for the same arguments.
+
+    Use them to check or plot a run, or to run Algorithm 2 with `compact_two_step`.
+
+    Examples:
+        >>> run = algorithm2(0.18, steps_per_epoch=1000)
+        >>> print(run["sigma0"](5000), run["sigma1"])
+        1.25 -0.5
+        >>> bool(stability.check_schedule(curvature=10.0, total_steps=20_000, **run))
+        True
+    """
+    sigma1 = _scalars.default_sigma1(sigma0, sigma1)
+    _scalars.check_nonnegative(learning_rate=learning_rate)
+    _scalars.check_finite(sigma0=sigma0, sigma1=sigma1)
+    _scalars.check_positive(
+        steps_per_epoch=steps_per_epoch, sigma0_steps=sigma0_steps, decay_epochs=decay_epochs
+    )
+    _scalars.check_rho(rho0)
+    epoch = _scalars.as_float(steps_per_epoch)
+    if rho0_end is None:
+        rho0_end = _scalars.derive(lambda start: 1.5 + _scalars.momentum(start) / 2, rho0)
+    if sigma0_end is None:
+        sigma0_end = _scalars.derive(_raised_by_half, sigma0, sigma1)
+    _scalars.check_finite(sigma0_end=sigma0_end)
+    if rho0_steps is None:
+        rho0_steps = 500 * epoch
+    _scalars.check_rho(rho0_end, name="rho0_end")
+    _scalars.check_positive(rho0_steps=rho0_steps)
+
+    rate = halving_rate(learning_rate, _scalars.as_float(decay_epochs) * epoch, decay_rate)
+    weights = Weights(
+        rho0=rho0_ramp(rho0, rho0_end, rho0_steps),
+        sigma0=sigma0_ramp(sigma0, sigma0_end, sigma0_steps),
+        sigma1=sigma1,
+    )
+    if curvature is not None:
+        weights = hold_stable(rate, curvature, **weights)
+        _check_start(learning_rate, curvature, rho0, sigma0, sigma1)
+    return Algorithm2(learning_rate=rate, **weights)
+
+
+def _raised_by_half(sigma0: ArrayLike, sigma1: ArrayLike) -> jax.Array:
+    sigma0, sigma1 = _scalars.as_float(sigma0), _scalars.as_float(sigma1)
+    return sigma0 + jnp.minimum(sigma0 / 2, sigma0 + sigma1)
+
+
+def _check_start(*arguments: optax.ScalarOrSchedule) -> None:
+    """Refuses a concrete start that lies outside the region, as no ramp could mend that."""
+    numbers = [number for number in map(_scalars.known, arguments) if number is not None]
+    if len(numbers) < len(arguments):
+        return
+    rate, curvature, rho0, sigma0, sigma1 = numbers
+    with jax.ensure_compile_time_eval():
+        limit = float(
+            stability.max_learning_rate(curvature, rho0=rho0, sigma0=sigma0, sigma1=sigma1)
+        )
+    if rate >= limit:
+        remedy = f"Use a rate below {limit:g}." if limit else "No rate is; change the coefficients."
+        raise ValueError(
+            f"learning_rate={rate:g} is not stable for curvature={curvature:g} with rho0={rho0:g}, "
+            f"sigma0={sigma0:g} and sigma1={sigma1:g}. {remedy}"
+        )

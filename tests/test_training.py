@@ -81,7 +81,7 @@ def test_schedules_shrink_for_short_runs_only(epochs, cuts):
     optimizer = OPTIMIZERS["stochastic-two-step"].build(1.0, length)
     last = optimizer.init(0.0)._replace(count=jnp.int32(length.total_steps - 1))
     push, _ = optimizer.update(jnp.array(1.0), last, jnp.array(0.0))
-    momentum, _ = optimizer.update(jnp.array(0.0), last, jnp.array(1.0))
+    momentum, _ = optimizer.update(jnp.array(0.0), last._replace(prev_step=jnp.ones(())), 1.0)
     paper_epochs = max(epochs, 150)
     sigma0 = min(1 + 0.5 * 40 * paper_epochs / 10_000, 1.5)
     assert -float(push) == pytest.approx(0.5**cuts * sigma0, rel=1e-3)
@@ -104,6 +104,7 @@ def test_schedules_shrink_for_short_runs_only(epochs, cuts):
         ("--learning-rate 0", "above 0"),
         ("--learning-rate nan", "above 0"),
         ("--learning-rate auto --optimizer adam", "no rule for adam"),
+        ("--learning-rate 0.7 --optimizer preconditioned-two-step", "weights run away"),
         ("--model vg16", "Did you mean vgg16?"),
         ("--optimizer lion", "Choose from stochastic-two-step"),
         ("--model alexnet", "Add --dataset cifar10"),
@@ -136,10 +137,10 @@ def test_a_run_is_never_overwritten(finished, options, message, capsys):
     assert contents(finished) == before
 
 
-def test_the_names_in_a_checkpoint_are_those_of_format_1(finished):
+def test_the_names_in_a_checkpoint_are_those_of_format_2(finished):
     arrays, progress = checkpoints.restore(finished)
     weights = [f"{a}.{b}" for a in ("first", "second", "head") for b in ("kernel", "bias")]
-    groups = "params", "optimizer.prev_params", "optimizer.prev_grads"
+    groups = "params", "optimizer.prev_params", "optimizer.prev_grads", "optimizer.prev_step"
     rest = {"optimizer.count", "key", "step", "losses", "accuracies"}
     assert set(arrays) == {f"{group}.{name}" for group in groups for name in weights} | rest
     assert set(progress) == {"learning_rate", "history", "epoch_seconds"}
@@ -187,8 +188,8 @@ def test_a_file_as_out_and_a_folder_in_use_are_refused(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("config.json", b'"format_version": 1', b'"format_version": 2', "has format 2"),
-        ("checkpoints/*/progress/*", b'"format_version": 1', b'"format_version": 2', "format 2"),
+        ("config.json", b'"format_version": 2', b'"format_version": 3', "has format 3"),
+        ("checkpoints/*/progress/*", b'"format_version": 2', b'"format_version": 3', "format 3"),
         ("checkpoints/*/progress/*", b"{", b"", "cannot be read"),
     ],
 )

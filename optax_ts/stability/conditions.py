@@ -146,7 +146,9 @@ def _lattice_conditions(polynomial: Polynomial) -> tuple[Condition, Condition]:
     """The bounds on `Gamma2` and `Gamma1`, taken from the margins so that rounding has no say."""
     h, margins = polynomial.h, polynomial.margins()
     at_one, at_minus_one = margins[0].at(h), margins[1].at(h)
-    sign_at_one, sign_at_minus_one, damping = (margin.sign(h) for margin in margins)
+    sign_at_one, sign_at_minus_one, damping = (
+        margin.sign(h) for margin in polynomial.sure_margins()
+    )
     total = at_one + at_minus_one  # 2 (1 + Gamma2)
     agree = sign_at_one * sign_at_minus_one
 

@@ -93,7 +93,7 @@ def _fastest_setting(min_curvature: ArrayLike, max_curvature: ArrayLike) -> Sett
     low, high = as_floats(min_curvature, max_curvature)
     total = jnp.sqrt(low) + jnp.sqrt(high)
     # Over a very wide range the optimum is within rounding of two edges. Stay inside both.
-    inside = 1 - 4 * float(jnp.finfo(low.dtype).eps)
+    inside = 1 - 16 * float(jnp.finfo(low.dtype).eps)
     rho0 = jnp.minimum(1 + ((high - low) / total / total) ** 2, 2 * inside)
     rate = jnp.minimum((2 / total) ** 2, inside * max_learning_rate(high, rho0=rho0, sigma1=0.0))
     weights = {"rho0": rho0, "sigma0": jnp.ones_like(rate), "sigma1": jnp.zeros_like(rate)}

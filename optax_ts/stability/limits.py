@@ -21,9 +21,10 @@ def is_stable(
 ) -> jax.Array:
     """Tell whether the method converges on a quadratic of this curvature.
 
-    It does when both roots of its polynomial are strictly inside the unit circle. Where
-    `learning_rate * curvature` is 0 nothing pulls on the weights, and the verdict is whether they
-    stay bounded: a simple root at 1 is stable, and a double one is not.
+    It does when both roots of its polynomial are inside the unit circle, by more than the rounding
+    of the arguments could account for. Where `learning_rate * curvature` is 0 nothing pulls on the
+    weights, and the verdict is whether they stay bounded: a simple root at 1 is stable, and a
+    double one is not.
 
     Args:
         learning_rate: The learning rate, 0 or more.
@@ -146,7 +147,7 @@ def _stable_interval(curvature: ArrayLike, *weights: Any) -> tuple[jax.Array, ja
     flat = polynomial.curvature == 0
     divisor = jnp.where(flat, 1, polynomial.curvature)
     lower, upper = jnp.zeros_like(divisor), jnp.full_like(divisor, jnp.inf)
-    for offset, slope in polynomial.margins():
+    for offset, slope in polynomial.sure_margins():
         crossing = -offset / jnp.where(slope == 0, 1, slope) / divisor
         lower = jnp.where((slope > 0) & (crossing > lower), crossing, lower)
         upper = jnp.where((slope < 0) & (crossing < upper), crossing, upper)

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from optax_ts.stability.inputs import checked_curvature, checked_rate, checked_weights
 from optax_ts.stability.lattice import step_up
-from optax_ts.stability.limits import convergence_rate
+from optax_ts.stability.limits import convergence_rate, is_stable
 from optax_ts.stability.polynomial import Polynomial
 from optax_ts.stability.schedule import ScheduleReport
 
@@ -82,6 +82,8 @@ def plot_poles(
 ) -> "Axes":
     """Draw the two roots that the error follows, against the unit circle.
 
+    They are blue if `is_stable` says yes, and red if not.
+
     Args:
         learning_rate: The learning rate, 0 or more.
         curvature: An eigenvalue of the Hessian, 0 or more.
@@ -101,7 +103,8 @@ def plot_poles(
     ax = _axes(ax)
     circle = np.exp(2j * np.pi * np.linspace(0, 1, 200))
     ax.fill(circle.real, circle.imag, facecolor=_FILL, edgecolor=_EDGE)
-    ax.scatter(poles.real, poles.imag, c=np.where(np.abs(poles) < 1, _EDGE, "crimson"), marker="x")
+    stable = is_stable(learning_rate, curvature, rho0=rho0, rho1=rho1, sigma0=sigma0, sigma1=sigma1)
+    ax.scatter(poles.real, poles.imag, color=_EDGE if stable else "crimson", marker="x")
     ax.set(
         title=f"Poles, up to modulus {np.abs(poles).max():.3f}", xlabel="Re $z$", ylabel="Im $z$"
     )

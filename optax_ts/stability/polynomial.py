@@ -6,7 +6,7 @@ powers of the roots of
     P(z) = z**2 + (h sigma0 - rho0) z + (h sigma1 - rho1).
 
 Both lie inside the unit circle exactly when three margins are positive: `P(1)`, `P(-1)` and
-`1 - P(0)`. Each is linear in `h`. They are formed from the weights, never from the coefficients of
+`1 - P(0)`. Each is linear in `h`. They are formed from rho and sigma, never from the terms of
 `P`, in which a small `h` is lost to rounding.
 """
 
@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from optax_ts import _scalars
 from optax_ts.stability.inputs import as_floats
 
 
@@ -29,8 +30,9 @@ class Margin(NamedTuple):
         return self.offset + h * self.slope
 
     def sign(self, h: jax.Array) -> jax.Array:
-        """The sign of `at(h)`, even where the product underflows."""
-        return jnp.where(self.offset == 0, jnp.sign(h) * jnp.sign(self.slope), jnp.sign(self.at(h)))
+        """The sign of `at(h)`: even where the product underflows, and -1 where the terms cancel."""
+        value = self.at(h) - 4 * float(jnp.finfo(h.dtype).eps) * abs(self.offset)
+        return jnp.where(self.offset == 0, jnp.sign(h) * jnp.sign(self.slope), jnp.sign(value))
 
 
 class Polynomial(NamedTuple):
@@ -57,11 +59,10 @@ class Polynomial(NamedTuple):
         rate, curvature, r0, r1, sigma0, sigma1 = as_floats(
             learning_rate, curvature, rho0, 0.0 if rho1 is None else rho1, sigma0, sigma1
         )
-        if rho1 is None:
-            return cls(rate, curvature, r0, jnp.zeros_like(r0), sigma0, sigma1)
-        leak = 1 - r0 - r1
-        rounded = jnp.abs(leak) <= _rounding(rho0, r0) + _rounding(rho1, r1)
-        leak = jnp.where(rounded, leak - jax.lax.stop_gradient(leak), leak)
+        leak = jnp.zeros_like(r1)
+        if rho1 is not None:
+            given = (jnp.broadcast_to(value, leak.shape) for value in (rho0, rho1))
+            leak -= _scalars.excess(*given).astype(leak.dtype)
         return cls(rate, curvature, r0, leak, sigma0, sigma1)
 
     @property
@@ -80,6 +81,25 @@ class Polynomial(NamedTuple):
             Margin(2 - self.rho0 - self.leak, -self.sigma1),
         )
 
+    def sure_margins(self) -> tuple[Margin, Margin, Margin]:
+        """The margins, less what the rounding of the arguments may have added to them.
+
+        In float32, 2 - 1.9 - 0.1 is 2e-8, although the method that was meant never settles.
+        """
+        eps = float(jnp.finfo(self.rho0.dtype).eps)
+        rho0, sigma0, sigma1 = (eps * abs(x) for x in (self.rho0, self.sigma0, self.sigma1))
+        errors = (
+            (0 * rho0, sigma0 + sigma1),
+            (2 * rho0, 2 * (sigma0 + sigma1)),
+            (rho0 / 2, 2 * sigma1),
+        )
+        one, minus_one, damping = (
+            # An offset of exactly 0, as at rho0 = 2, was not rounded.
+            Margin(offset - jnp.where(offset == 0, 0, in_offset), slope - in_slope)
+            for (offset, slope), (in_offset, in_slope) in zip(self.margins(), errors, strict=True)
+        )
+        return one, minus_one, damping
+
     def is_zero_stable(self) -> jax.Array:
         """(7c): at `h = 0` no root is outside the unit circle, and none on it is double."""
         at_one, at_minus_one, damping = (margin.offset for margin in self.margins())
@@ -88,7 +108,7 @@ class Polynomial(NamedTuple):
 
     def is_stable(self) -> jax.Array:
         """Both roots are inside the unit circle; or `h` is 0 and (7c) holds."""
-        at_one, at_minus_one, damping = (margin.sign(self.h) > 0 for margin in self.margins())
+        at_one, at_minus_one, damping = (margin.sign(self.h) > 0 for margin in self.sure_margins())
         return jnp.where(self.h == 0, self.is_zero_stable(), at_one & at_minus_one & damping)
 
     def spectral_radius(self) -> jax.Array:
@@ -109,14 +129,6 @@ class Polynomial(NamedTuple):
             jnp.abs(centre) + spread,
         )
         return jnp.where(discriminant <= 0, _sqrt(product), real)
-
-
-def _rounding(given: ArrayLike, value: jax.Array) -> jax.Array:
-    """How far rounding may have moved `value`, which arrived as `given`, perhaps in fewer bits."""
-    eps = float(jnp.finfo(value.dtype).eps)
-    if jnp.issubdtype(stored := jnp.result_type(given), jnp.floating):
-        eps = max(eps, float(jnp.finfo(stored).eps) / 2)
-    return eps * jnp.abs(value)
 
 
 def _sqrt(x: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from optax_ts._migration import migrate_state, named
 from optax_ts.training import cluster, folder
 from optax_ts.training.errors import UserError
 
@@ -24,10 +25,6 @@ class Checkpoint(NamedTuple):
     progress: dict[str, Any]
 
 
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
 def _is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
@@ -35,19 +32,15 @@ def _is_key(leaf: Any) -> bool:
 def to_arrays(tree: Any) -> dict[str, np.ndarray]:
     """Copies a tree to the host, naming each leaf by its path. A key becomes its raw words."""
     return {
-        _name(path): np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf, order="C")
-        for path, leaf in jax.tree.leaves_with_path(cluster.local(tree))
+        name: np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf, order="C")
+        for name, leaf in named(cluster.local(tree)).items()
     }
 
 
 def from_arrays(arrays: dict[str, np.ndarray], like: T) -> T:
-    """Undoes `to_arrays`."""
-
-    def one(path: Any, leaf: Any) -> Any:
-        array: Any = arrays[_name(path)]
-        return jax.random.wrap_key_data(array) if _is_key(leaf) else array
-
-    return jax.tree.map_with_path(one, like)
+    """Undoes the `to_arrays` of any release. Arrays named `params.*` are the weights."""
+    weights = {k.removeprefix("params."): v for k, v in arrays.items() if k.startswith("params.")}
+    return migrate_state(arrays, like, weights)
 
 
 def _manager(run: Path) -> ocp.CheckpointManager:

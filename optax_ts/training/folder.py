@@ -17,7 +17,7 @@ import jax
 
 from optax_ts.training.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def new_folder(name: str) -> Path:
@@ -76,9 +76,9 @@ def read_config(folder: Path) -> dict[str, Any] | None:
 
 def check_version(path: Path, version: Any) -> None:
     """Refuses a format that this release does not know."""
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise UserError(
-            f"{path} has format {version}, and this release reads format {FORMAT_VERSION}. "
+            f"{path} has format {version}, and this release reads formats 1 to {FORMAT_VERSION}. "
             "Upgrade optax-ts."
         )
 

@@ -63,5 +63,5 @@ def load_model(run: Path | str) -> nnx.Module:
     model = task.make_model(TaskConfig(**shape), seed=0)
     weights = safetensors.numpy.load_file(path)
     model.eval()
-    restored = (checkpoints.from_arrays(weights, part) for part in learner.variables(model))
-    return nnx.merge(nnx.graphdef(model), *restored)
+    blank = nnx.to_pure_dict(nnx.state(model))
+    return nnx.merge(nnx.graphdef(model), checkpoints.from_arrays(weights, blank))

@@ -63,6 +63,11 @@ class _Run:
             model, self.train_set.size, config.batch_size, augment=config.augment, sharding=sharding
         )
         self.length = RunLength(config.epochs, self.learner.steps_per_epoch)
+        if isinstance(self.config.learning_rate, int | float) and not config.resume:
+            try:  # Training traces the rate, which hides it from the optimizer's own checks.
+                OPTIMIZERS[config.optimizer].build(self.config.learning_rate, self.length)
+            except ValueError as error:
+                raise UserError(str(error)) from error
         self.size = sum(leaf.size for leaf in jax.tree.leaves(variables(model)[0]))
 
         checksum = data.fingerprint(self.train_set, self.test_set)
@@ -147,7 +152,7 @@ class _Run:
             return OPTIMIZERS[self.config.optimizer].build(rate, self.length)
 
         start = jax.jit(self.learner.start, static_argnums=0)
-        state = start(optimizer_at(1.0), *variables(model), self.config.seed)
+        state = start(optimizer_at(0.0), *variables(model), self.config.seed)
         if saved:
             state = checkpoints.from_arrays(saved.arrays, state)
         placed = cluster.replicate((state, self.train_set, self.test_set), everywhere)

@@ -1,5 +1,7 @@
 """What every optimizer here promises. Numbers in names are threads of google-deepmind/optax."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,6 +30,16 @@ def compact(learning_rate, rho0=1.5, sigma0=1.0, sigma1=0.25):
     return optax_ts.compact_two_step(learning_rate, rho0=rho0, sigma0=sigma0, sigma1=sigma1)
 
 
+def buffered_in(dtype):
+    def make(learning_rate, rho0=1.5, sigma0=1.0, sigma1=0.25):
+        return optax_ts.compact_two_step(
+            learning_rate, rho0=rho0, sigma0=sigma0, sigma1=sigma1, accumulator_dtype=dtype
+        )
+
+    make.__name__ = f"{dtype}_buffer"
+    return make
+
+
 def chained_filter(learning_rate, rho0=1.5, sigma0=1.0, sigma1=0.25):
     return optax.chain(
         optax_ts.scale_by_two_step(rho0=rho0, sigma0=sigma0, sigma1=sigma1),
@@ -41,17 +53,18 @@ def recipe(learning_rate, rho0=1.5, sigma0=1.0, sigma1=0.25):
     )
 
 
-TWO_BUFFERS = [two_step, two_step_with_rho1, stochastic]
-ONE_BUFFER = [compact, chained_filter]
+THREE_BUFFERS = [two_step, two_step_with_rho1, stochastic]
+NARROW = [buffered_in("bfloat16"), buffered_in("float16")]
+ONE_BUFFER = [compact, chained_filter, buffered_in("float32"), *NARROW]
 
 
-@pytest.fixture(params=[*TWO_BUFFERS, *ONE_BUFFER, recipe], ids=lambda factory: factory.__name__)
+@pytest.fixture(params=[*THREE_BUFFERS, *ONE_BUFFER, recipe], ids=lambda factory: factory.__name__)
 def make(request):
     return request.param
 
 
 # These cases work out the values of Eq. 4. test_preconditioned.py has their like for the recipe.
-linear = pytest.mark.parametrize("make", TWO_BUFFERS + ONE_BUFFER, ids=lambda f: f.__name__)
+linear = pytest.mark.parametrize("make", THREE_BUFFERS + ONE_BUFFER, ids=lambda f: f.__name__)
 
 
 def weights(dtype=jnp.float32):
@@ -96,6 +109,11 @@ def same(left, right):
 
 def close(left, right):
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-5, atol=1e-6), left, right)
+
+
+def coarseness(make):
+    """The relative error that a 16-bit buffer adds to a step."""
+    return dict(zip(NARROW, (2**-7, 2**-10), strict=True)).get(make, 0)
 
 
 def first_step(make):
@@ -210,12 +228,15 @@ def test_vmap_over_the_weights_of_the_model(make):
 
 @pytest.mark.usefixtures("x64")
 def test_hyperparameters_can_be_differentiated(make):
-    def final(h):
-        return feed(make(h[0], *h[1:]), jnp.array(1.0), jnp.array([1.0, 0.5, -1.0, 2.0]))[-1]
+    def final(h, make=make):
+        grads = jnp.array([[1.0, 0.3], [0.5, -2.0], [-1.0, 0.7], [2.0, 1.5]])
+        return feed(make(h[0], *h[1:]), jnp.array([1.0, 3.0]), grads)[-1, 0]
 
     point = jnp.array([0.1, 1.8, 1.2, -0.3])
     slopes = [(final(point + d) - final(point - d)) / 2e-6 for d in 1e-6 * jnp.eye(4)]
-    assert_allclose(jax.grad(final)(point), slopes, rtol=1e-6)
+    if make in ONE_BUFFER[2:]:  # Rounding defeats a finite difference.
+        slopes = jax.grad(lambda h: final(h, compact))(point)
+    assert_allclose(jax.grad(final)(point), slopes, rtol=1e-6 + 8 * coarseness(make))
 
 
 def test_none_gradients_are_passed_over_1093(make):
@@ -252,11 +273,14 @@ def test_a_momentum_that_injection_rounds_to_one_stays_damped(make):
 @linear
 def test_complex_leaves_beside_real_ones_1141(make):
     grads = jax.random.normal(jax.random.key(0), (2, 6, 3))
-    real, imaginary = (feed(make(0.1), jnp.ones(3), g) for g in grads)
+    wide = compact if make in NARROW else make  # A complex leaf keeps its own type.
+    real, imaginary = (feed(wide(0.1), jnp.ones(3), g) for g in grads)
     params = {"z": jnp.full(3, 1 + 1j, jnp.complex64), "x": jnp.ones(3)}
     path = feed(make(0.1), params, {"z": jax.lax.complex(*grads), "x": grads[0]})
     assert (path["z"].dtype, path["x"].dtype) == (jnp.complex64, jnp.float32)
-    close(path, {"z": jax.lax.complex(real, imaginary), "x": real})
+    close(
+        path, {"z": jax.lax.complex(real, imaginary), "x": feed(make(0.1), jnp.ones(3), grads[0])}
+    )
 
 
 def test_integer_leaves_get_a_zero_update_333(make):
@@ -325,7 +349,7 @@ def test_state_is_sharded_as_the_weights_are_1714(make, axis_type):
     for state in states:
         buffers = []
         optax.tree.map_params(optimizer, buffers.append, state)
-        assert len(buffers) == (2 if make in TWO_BUFFERS else 1)
+        assert len(buffers) == (3 if make in THREE_BUFFERS else 1)
         assert all(buffer.sharding.is_equivalent_to(sharding, 2) for buffer in buffers)
     # The recipe's matrix products are summed in another order across devices.
     assert_allclose(moved, expected, rtol=1e-5, atol=2e-5 if make is recipe else 1e-6)
@@ -390,13 +414,13 @@ def test_weights_travel_as_far_as_under_sgd_and_stop_dead(make, dtype, tolerance
     steps = jnp.diff(sgd, axis=0, prepend=0.0).astype(dtype)
     expected = np.asarray(feed(optax.identity(), params, steps)[-1], np.float64)
     start = np.asarray(params, np.float64)
-    assert_allclose(path[-1] - start, expected - start, rtol=tolerance)
+    assert_allclose(path[-1] - start, expected - start, rtol=tolerance + 4 * coarseness(make))
     assert_array_equal(path[5000], path[-1])
 
 
 @pytest.mark.parametrize("rho0", [0.1, 0.5, 1.0, 1.3, 1.9, 1.999])
 def test_weights_of_any_size_stop_dead(make, rho0):
-    if make is recipe:  # Its steps keep their length until the filter has all but emptied.
+    if make is recipe:  # It refuses more at this rate.
         rho0 = min(rho0, 1.99)
     rng = np.random.default_rng(0)
     params, kick = (rng.normal(size=200) * 10 ** rng.uniform(-6, 3, 200) for _ in range(2))
@@ -407,18 +431,168 @@ def test_weights_of_any_size_stop_dead(make, rho0):
     assert_array_equal(path[25_000], path[-1])
 
 
-def test_only_two_buffer_forms_turn_outside_moves_into_momentum(make):
+def test_an_outside_move_is_not_momentum(make):
     optimizer, zero = make(0.1), jnp.array(0.0)
     _, state = optimizer.update(zero, optimizer.init(zero), zero)
-    update, _ = optimizer.update(zero, state, zero + 1)
-    assert update == (0.5 if make in TWO_BUFFERS else 0.0)
+    assert optimizer.update(zero, state, zero + 1)[0] == 0
+
+
+USUAL = {"rho0": 1.9, "sigma1": -0.5}
+
+
+@linear
+def test_a_later_link_that_lengthens_the_steps_still_converges(make):
+    optimizer = optax.chain(make(0.02, **USUAL), optax.scale(1.2))
+    end, _ = descend(optimizer, jnp.array(0.0), 400, lambda p: (p - 3) ** 2 / 2)
+    assert_allclose(end, 3, atol=1e-4)
+
+
+def test_reduce_on_plateau_scales_the_steps_by_its_factor(make):
+    plateau = optax.contrib.reduce_on_plateau(factor=0.5, patience=1, min_scale=0.5)
+
+    def last_update(optimizer):
+        def step(carry, _):
+            update, state = optimizer.update(jnp.array(1e-3), carry[1], carry[0], value=1.0)
+            return (carry[0] + update, state), update
+
+        start = jnp.array(0.0)
+        with jax.numpy_dtype_promotion("standard"):  # The link itself divides by an integer.
+            return jax.lax.scan(step, (start, optimizer.init(start)), length=150)[1][-1]
+
+    alone = make(0.01, **USUAL)
+    assert_allclose(last_update(optax.chain(alone, plateau)), last_update(alone) / 2, rtol=1e-5)
+
+
+@linear
+def test_lookahead_solves_least_squares(make):
+    x = jax.random.normal(jax.random.key(0), (40, 4))
+    truth, optimizer = jnp.arange(4.0), optax.lookahead(make(0.2, **USUAL), 5, 0.5)
+
+    def step(_, carry):
+        grads = jax.grad(lambda w: jnp.mean((x @ (w - truth)) ** 2))(carry[0].fast)
+        updates, state = optimizer.update(grads, carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    start = optax.LookaheadParams.init_synced(jnp.zeros(4))
+    with jax.numpy_dtype_promotion("standard"):  # Lookahead itself multiplies by a boolean.
+        end, _ = jax.lax.fori_loop(0, 500, step, (start, optimizer.init(start)))
+    assert_allclose(end.slow, truth, atol=1e-4)
+
+
+@linear
+def test_steps_below_the_rounding_of_the_weights_add_up(make):
+    end = feed(make(1e-4, **USUAL), jnp.array(1.0), jnp.full(10_000, 5e-4))[-1]
+    # Each step of 2.5e-7 is rounded to four ulps, unless a coarse buffer happens to dither it.
+    assert 0.00238 < 1 - end < (0.0026 if make in NARROW else 0.00239)
+
+
+def test_a_fresh_state_is_at_rest_whatever_its_count(make):
+    optimizer, one = make(0.1, **USUAL), jnp.array(1.0)
+    state = optax.tree.set(optimizer.init(one), count=jnp.int32(1000))
+    assert descend(optimizer, one, loss=lambda p: 0 * p, state=state)[0] == 1
+
+
+@pytest.mark.usefixtures("with_and_without_cpu_hints")
+@pytest.mark.parametrize("sharded", ["state", "params", "grads"])
+def test_any_one_argument_may_be_sharded_over_an_explicit_mesh(make, sharded):
+    mesh = jax.make_mesh((8,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    optimizer, plain = make(0.1), jnp.arange(32.0).reshape(16, 2)
+    arguments = {"grads": plain, "state": descend(optimizer, plain)[1], "params": plain + 1}
+    expected = jax.jit(optimizer.update)(*arguments.values())
+
+    def place(leaf, split):
+        spec = PartitionSpec("x") if split and leaf.ndim else PartitionSpec()
+        return jax.device_put(leaf, NamedSharding(mesh, spec))
+
+    placed = [jax.tree.map(partial(place, split=k == sharded), v) for k, v in arguments.items()]
+    with jax.set_mesh(mesh):
+        got = jax.jit(optimizer.update)(*placed)
+    jax.tree.map(partial(assert_allclose, rtol=1e-5, atol=2e-5), got, expected)
+
+
+@pytest.mark.parametrize("start_inside", [False, True])
+def test_scan_under_a_shard_map_of_the_weights(make, start_inside):
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:4])
+    optimizer = make(0.1)
+    params = {"split": jnp.linspace(1, 9, 48).reshape(16, 3), "whole": jnp.ones(3)}
+
+    def run(params, state):
+        def step(carry, _):
+            updates, state = optimizer.update(carry[0], carry[1], carry[0])
+            return (optax.apply_updates(carry[0], updates), state), None
+
+        state = optimizer.init(params) if start_inside else state
+        return jax.lax.scan(step, (params, state), length=3)[0]
+
+    start = params, optimizer.init(params)
+    specs = jax.tree.map(lambda x: PartitionSpec("x") if x.ndim == 2 else PartitionSpec(), start)
+    end, _ = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=specs))(*start)
+    if make is recipe:  # It orthogonalises each shard alone.
+        assert (np.asarray(end["split"]) < np.asarray(params["split"])).mean() > 0.8
+    else:
+        close(end, run(*start)[0])
+
+
+@pytest.mark.parametrize("mask", [-jnp.inf, -1e9])
+def test_a_mask_among_the_weights_stays_and_disturbs_nothing(make, mask):
+    grads = jax.random.normal(jax.random.key(0), (5, 3, 3)).at[:, 0, 1].set(0)
+    masked, plain = (feed(make(0.1), jnp.ones((3, 3)).at[0, 1].set(m), grads) for m in (mask, 1))
+    same(masked, plain.at[:, 0, 1].set(mask))
+
+
+def test_rows_and_entries_that_never_have_a_gradient_stay(make):
+    params, grads = jax.random.normal(jax.random.key(0), (2, 50, 6, 4))
+    path = feed(make(0.1), params[0], grads.at[:, 2].set(0).at[:, 4, 1].set(0))
+    assert_array_equal(path[-1] == params[0], (jnp.zeros((6, 4)).at[2].set(1).at[4, 1].set(1)) > 0)
+
+
+def test_derivatives_are_finite_where_there_is_no_gradient(make):
+    def final(rate, params, grads):
+        return bowl(feed(make(rate), params, grads))
+
+    @jax.jit
+    def slopes(*point):
+        return jax.grad(final, (0, 1, 2))(*point), jax.jacfwd(final, (0, 1, 2))(*point)
+
+    grads = {"w": jnp.ones((3, 2, 2)).at[:, 0, 0].set(2), "b": jnp.ones((3, 2))}
+    cases = {
+        "everything": optax.tree.zeros_like(grads),
+        "a leaf": grads | {"w": 0 * grads["w"]},
+        "a row and a column": grads | {"w": grads["w"].at[:, 1].set(0).at[:, :, 1].set(0)},
+        "the first step": jax.tree.map(lambda g: g.at[0].set(0), grads),
+    }
+    for idle, case in cases.items():
+        for slope in jax.tree.leaves(slopes(0.1, weights(), case)):
+            assert np.isfinite(slope).all(), idle
+
+
+@linear
+@pytest.mark.parametrize("sigma1", [0.1, -0.5])
+def test_tiny_steps_go_downhill_and_add_up_in_any_buffer(make, sigma1):
+    optimizer, zero = make(1e-3, rho0=1.9, sigma1=sigma1), jnp.array(0.0)
+    path = np.asarray(feed(optimizer, zero, jnp.full(2000, 1e-5)))
+    assert_allclose(path[0], -1e-8, rtol=1e-6)
+    assert (np.diff(path) < 0).all()
+    assert_allclose(path[-1], -2000 * 1e-8 * (1 + sigma1) / 0.1, rtol=0.03)
+
+
+def test_a_warm_up_from_a_rate_of_zero_starts_with_no_step(make):
+    optimizer = make(optax.linear_schedule(0.0, 0.1, 3), **USUAL)
+    assert_allclose(feed(optimizer, jnp.zeros(3), jnp.array([[0.3, 1.7, -0.9]])), 0, atol=1e-8)
+
+
+@pytest.mark.parametrize("make", [*THREE_BUFFERS, compact, recipe])
+@pytest.mark.parametrize("rate", [-0.1, np.float32(-0.1)])
+def test_a_negative_rate_is_refused(make, rate):
+    with pytest.raises(ValueError, match=r"learning_rate=-0\.1 is negative"):
+        make(rate)
 
 
 @linear
 def test_the_rate_sits_inside_the_recurrence_unless_chained_on(make):
     optimizer = make(lambda k: jnp.where(k == 0, 0.1, 0.01), rho0=1.9, sigma1=0.0)
     end = feed(optimizer, jnp.array(0.0), jnp.ones(2))[-1]
-    assert_allclose(end, -0.119 if make is chained_filter else -0.2, rtol=1e-6)
+    assert_allclose(end, -0.119 if make is chained_filter else -0.2, rtol=1e-6 + coarseness(make))
 
 
 @linear

@@ -7,7 +7,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from optax_ts import preconditioned_two_step
+from optax_ts import preconditioned_two_step, presets
 
 
 def path(optimizer, params, gradient, steps):
@@ -37,15 +37,20 @@ def rms(x):
 
 def test_a_vector_follows_the_documented_rule():
     grads = normal(400, 6) * np.geomspace(1, 0.01, 400, dtype=np.float32)[:, None]
-    u, filtered, previous, usual, expected = 3 * np.float64(normal(6, seed=1)), 0, 0, 0, []
+    u, filtered, previous, sizes, expected = 3 * np.float64(normal(6, seed=1)), 0, 0, [], []
     optimizer = preconditioned_two_step(total_steps=400, rho0=1.8, sigma1=-0.3)
     got = path(optimizer, jnp.float32(u), lambda _, k: jnp.asarray(grads)[k], 400)
     for k, grad in enumerate(np.float64(grads)):
-        filtered, previous = 0.8 * filtered + grad - 0.3 * previous, grad
-        norm = np.linalg.norm(filtered)
-        usual += ((min(norm, 3 * usual) if k else norm) - usual) / min(k + 1, 300)
+        sizes.append(rms(grad))
+        median = sizes[-1] if k < 2 else np.median(sizes[-3:])
+        if k < 10:
+            usual = median
+        else:
+            usual += (min(median, 3 * usual) - usual) / min(k - 8, 300)
+        rescaled = grad / max(usual, rms(grad) / 3)
+        filtered, previous = 0.8 * filtered + rescaled - 0.3 * previous, rescaled
         rate = (1 - k / 400) / 20
-        u = u - min(norm / usual, 1) * rate * 0.2 * max(rms(u), 1) * filtered / rms(filtered)
+        u = u - min(rms(grad) / usual, 1) * rate * 0.2 * max(rms(u), 1) * filtered / rms(filtered)
         expected.append(u)
     assert_allclose(got, expected, atol=1e-4)
 
@@ -84,7 +89,7 @@ def test_shrinkage_is_in_units_of_the_squared_rate_and_spares_vectors():
     assert_array_equal(with_it["b"], without["b"])
 
 
-@pytest.mark.parametrize("factor", [1e-7, 1e9])
+@pytest.mark.parametrize("factor", [1e-30, 1e-7, 1e9, 1e30])
 def test_the_scale_of_the_loss_does_not_matter(factor):
     params, grad = normal(8, 5), normal(8, 5, seed=1)
     assert_allclose(first_update(factor * grad, params), first_update(grad, params), atol=1e-4)
@@ -103,7 +108,7 @@ def test_the_few_rows_of_a_large_embedding_that_have_a_gradient_are_not_thrown_f
     params, grad = normal(20_000, 8), np.zeros((20_000, 8), np.float32)
     grad[:3] = normal(3, 8)
     update = np.asarray(first_update(grad, params, shrinkage=0.0))
-    assert np.abs(update).max() == pytest.approx(4 * 0.1, rel=0.01)
+    assert np.abs(update).max() == pytest.approx(4 * 0.1 * rms(params[:3]), rel=0.01)
     assert not update[3:].any()
 
 
@@ -119,8 +124,8 @@ def test_weights_stop_dead_after_the_gradients_do(dtype):
     params, kick = jnp.asarray(normal(6, 4), dtype), jnp.asarray(normal(6, 4, seed=1), dtype)
     optimizer = preconditioned_two_step(total_steps=10_000)
     steps = np.float64(path(optimizer, params, lambda _, k: kick * (k == 0).astype(dtype), 1000))
-    assert 0.01 < rms(steps[-1] - np.float64(params)) < 0.15
-    assert_array_equal(steps[300], steps[-1])
+    assert rms(steps[0] - np.float64(params)) == pytest.approx(0.01 * rms(steps[0]), rel=0.1)
+    assert_array_equal(steps[0], steps[-1])
 
 
 def test_one_huge_gradient_does_not_stall_the_run():
@@ -172,8 +177,24 @@ def test_the_state_is_no_larger_than_muons(params):
         ({"total_steps": None}, "total_steps=None is not a real scalar"),
         ({"total_steps": 9, "learning_rate": float("nan")}, "learning_rate=nan is not finite"),
         ({"total_steps": 9, "shrinkage": float("inf")}, "shrinkage=inf is not finite"),
+        ({"total_steps": 9, "shrinkage": -1}, "shrinkage=-1 is negative"),
+        ({"total_steps": 2000, "learning_rate": 0.7}, "run away.*below 2 - rho0"),
+        ({"total_steps": 2000, **presets.qhm()}, "rho0=1.999 would make the weights run away"),
     ],
 )
 def test_arguments_that_cannot_work_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         preconditioned_two_step(**arguments)
+    with pytest.raises(ValueError, match=message):
+        jax.jit(lambda: preconditioned_two_step(**arguments).init(0.0))()
+
+
+def test_a_scheduled_rate_that_is_far_too_high_does_not_shrink_the_weights_past_zero():
+    optimizer = preconditioned_two_step(total_steps=10**6, learning_rate=lambda k: 0.7)
+    steps = path(optimizer, normal(6, 4), lambda _, k: jnp.asarray(normal(500, 6, 4))[k], 500)
+    assert np.abs(steps).max() < 5
+
+
+def test_a_gradient_that_is_not_finite_shows_in_the_update():
+    for wild in np.nan, np.inf:
+        assert not np.isfinite(first_update(np.float32([1, wild]), np.ones(2, "f"))).all()

@@ -1,5 +1,7 @@
 """The optimizers against Eq. 4 as printed, in float64 NumPy."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,16 +96,18 @@ def test_the_filter_is_the_compact_form_without_its_rate():
 
 
 @pytest.mark.parametrize("rho0", [1.9, optax.constant_schedule(1.9)])
-def test_state_is_step_previous_weights_and_previous_gradient(rho0):
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_state_is_step_previous_weights_and_previous_gradient(rho0, dtype):
     optimizer = optax_ts.two_step(0.01, rho0=rho0, sigma1=0.1)
-    params = jnp.asarray(START, jnp.float32)
+    params = jnp.asarray(START, dtype)
     state = optimizer.init(params)
-    for k, grad in enumerate(jnp.asarray(NOISE[:5], jnp.float32)):
+    for k, grad in enumerate(jnp.asarray(NOISE[:5], dtype)):
         updates, state = optimizer.update(grad, state, params)
-        assert state._fields == ("count", "prev_params", "prev_grads")
+        assert state._fields == ("count", "prev_params", "prev_grads", "prev_step")
         assert state.count == k + 1
         assert_array_equal(state.prev_params, params)
         assert_array_equal(state.prev_grads, grad)
+        assert_array_equal(state.prev_step.astype(dtype), updates)
         params += updates
 
 
@@ -138,15 +142,15 @@ def test_a_16_bit_buffer_decays_at_a_momentum_that_rounding_would_hide(dtype):
     "optimizer",
     [
         optax_ts.compact_two_step(0.1),
-        pytest.param(
-            optax_ts.compact_two_step(0.1, accumulator_dtype=jnp.bfloat16),
-            marks=pytest.mark.xfail(jax.__version_info__ < (0, 10), reason="older XLA copies it"),
-        ),
+        optax_ts.compact_two_step(0.1, accumulator_dtype=jnp.bfloat16),
         optax_ts.compact_two_step(0.1, **presets.nesterov()),
         optax_ts.compact_two_step(0.1, **presets.adams_bashforth2()),
         optax_ts.compact_two_step(0.1, rho0=schedules.rho0_ramp()),
         optax.chain(optax_ts.scale_by_two_step(), optax.scale(-0.1)),
         optax_ts.two_step(0.1),
+        optax_ts.two_step(0.1, rho1=-0.91),
+        optax_ts.two_step(0.1, **presets.heavy_ball()),
+        optax.chain(optax_ts.two_step(0.1), optax.scale(0.5)),
         optax_ts.two_step(0.1, **presets.nesterov()),
         optax_ts.stochastic_two_step(0.1, steps_per_epoch=10),
     ],
@@ -201,6 +205,28 @@ def test_rounded_rho0_and_rho1_still_count_as_consistent():
     assert not optimizer.update(jnp.zeros_like(params), state, params)[0].any()
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, jnp.bfloat16])
+def test_the_check_the_update_and_the_verdict_agree_on_what_adds_up_to_one(dtype):
+    rho0, ulp = dtype(1.9), float(jnp.finfo(dtype).eps) / 2
+    verdicts = []
+    for ulps in range(-8, 9):
+        pair = {"rho0": rho0, "rho1": dtype(1 - float(rho0) + ulps * ulp)}
+        verdicts.append(bool(stability.check_conditions(0.1, 1.0, **pair).consistent))
+        assert (update_at_rest(pair) == 0) == verdicts[-1]
+        if ulps > 0 and not verdicts[-1]:
+            with pytest.raises(ValueError, match="outside the unit circle"):
+                optax_ts.two_step(0.1, **pair)
+        else:
+            optax_ts.two_step(0.1, **pair)
+    assert (verdicts[0], verdicts[8], verdicts[-1]) == (False, True, False)
+
+
+@jax.jit
+def update_at_rest(pair):
+    optimizer, one = optax_ts.two_step(0.1, **pair), jnp.ones(())
+    return optimizer.update(0 * one, optimizer.init(one), one)[0]
+
+
 class TestAlgorithm2:
     def test_the_printed_reading(self):
         optimizer = optax_ts.stochastic_two_step(
@@ -223,10 +249,29 @@ class TestAlgorithm2:
     @pytest.mark.parametrize("count", [1000, 10**6, 2**31 - 1])
     def test_the_default_stays_damped(self, count):
         optimizer = optax_ts.stochastic_two_step(0.1, steps_per_epoch=1)
-        state = optax_ts.TwoStepState(jnp.int32(count), jnp.zeros(()), jnp.zeros(()))
+        state = optimizer.init(0.0)._replace(count=jnp.int32(count), prev_step=jnp.ones(()))
         momentum, state = optimizer.update(jnp.zeros(()), state, jnp.ones(()))
         assert_allclose(momentum, 0.95)
         assert state.count >= count
+
+    def test_its_schedules_are_what_it_runs_and_what_is_checked(self):
+        options = {"steps_per_epoch": 2, "sigma0_steps": 40, "curvature": 2.0}
+        expected = run(optax_ts.stochastic_two_step(0.05, **options))
+        same = schedules.algorithm2(0.05, **options)
+        assert_allclose(printed(**same), expected, atol=1e-12)
+        assert_allclose(run(optax_ts.compact_two_step(**same)), expected, atol=1e-12)
+
+        at_the_limit = schedules.algorithm2(1.8, steps_per_epoch=1000)
+        assert stability.check_schedule(curvature=1.0, total_steps=20_000, **at_the_limit)
+        # Left to follow the ramp, as it would in `two_step`, sigma1 is another schedule.
+        following = at_the_limit | {"sigma1": None}
+        assert not stability.check_schedule(curvature=1.0, total_steps=20_000, **following)
+
+    def test_its_schedules_take_its_arguments(self):
+        own, schedules_take = map(
+            inspect.signature, (optax_ts.stochastic_two_step, schedules.algorithm2)
+        )
+        assert own.parameters == schedules_take.parameters
 
     def test_the_rate_is_cut_exactly_on_the_epoch(self):
         with jax.enable_x64(False):

@@ -95,6 +95,33 @@ def test_undamped_oscillation_is_not_stable():
     assert not stability.is_stable(0.1, 1.0, rho0=2.0, sigma1=0.0)
 
 
+@pytest.mark.parametrize("double", [False, True])
+def test_within_rounding_of_any_edge_is_not_stable(double):
+    m, h = np.meshgrid(np.arange(1, 100) / 100, [0.1, 0.3, 1.0, 1.7])
+    edges = [
+        {"sigma0": (1 - m) / h, "sigma1": (1 - m) / h},  # Undamped.
+        {"sigma0": 2 * (1 + m) / h - 0.3, "sigma1": -0.3},  # A root at -1.
+        {"sigma0": 3 * m / 10, "sigma1": -0.1 * 3 * m},  # A root at 1.
+    ]
+    with jax.enable_x64(double):
+        assert not stability.is_stable(0.1, 1.0, rho0=1.9, sigma1=1.0)
+        for sigmas in edges:
+            report = stability.check_conditions(h, 1.0, rho0=1 + m, **sigmas)
+            assert not report.stable.any()
+            assert not (report.gamma1.holds & report.gamma2.holds).any()
+        for sigmas in edges[:2]:
+            assert stability.is_stable(0.999 * h, 1.0, rho0=1 + m, **sigmas).all()
+
+
+def test_the_limit_itself_is_outside_and_just_below_it_is_inside():
+    curvature, weights = random_methods(3000, consistent=True)
+    limit = np.asarray(stability.max_learning_rate(curvature, **weights))
+    some = limit > 1.001 * np.asarray(stability.min_learning_rate(curvature, **weights))
+    assert some.sum() > 500
+    assert not stability.is_stable(limit, curvature, **weights)[some].any()
+    assert stability.is_stable(0.9999 * limit, curvature, **weights)[some].all()
+
+
 def test_slow_rates_are_accurate_in_single_precision():
     h, rho0 = np.logspace(-8, -2, 50), float(np.float32(1.99))
     expected = radius_from_roots(h, rho0, 1.0, 0.0)

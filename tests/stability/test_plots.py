@@ -108,3 +108,13 @@ def test_the_poles_drawn_give_the_convergence_rate(sigma1):
     poles = stability.plot_poles(0.2, 3.0, sigma1=sigma1).collections[0].get_offsets()
     rate = stability.convergence_rate(0.2, 3.0, sigma1=sigma1)
     assert np.hypot(*poles.T).max() == pytest.approx(float(rate))
+
+
+@pytest.mark.parametrize(
+    ("curvature", "sigma1", "stable"),
+    [(1.0, 0.9, True), (1.0, 1.0, False), (1.0, -1.0, False), (1.0, -1.1, False), (0.0, 0.0, True)],
+)
+def test_the_poles_take_the_colour_of_the_verdict(curvature, sigma1, stable):
+    assert bool(stability.is_stable(0.1, curvature, sigma1=sigma1)) is stable
+    colours = stability.plot_poles(0.1, curvature, sigma1=sigma1).collections[0].get_facecolors()
+    assert all((red > blue) != stable for red, _, blue, _ in colours)

@@ -1,0 +1,74 @@
+"""The usual size of the gradient, which no zero, spike or wild start can throw off."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_ts import _leaves, _scalars
+
+# The number of gradients that the usual size is averaged over.
+_MEMORY = 300
+# A gradient counts as at most this many times the usual size.
+_SPIKE = 3.0
+# The mean starts at this gradient, as a network's first few are often far too large or too small.
+_START = 10
+
+
+class SizeState(NamedTuple):
+    """What is known of the root mean square of the whole gradient. Zero gradients are left out.
+
+    Attributes:
+        count: The number of gradients seen.
+        usual: Their usual size; 0 before the first.
+        last: The size of the last one.
+        second_last: The size of the one before it.
+    """
+
+    count: jax.Array  # type: ignore[assignment]  # Optax's name, which hides tuple.count
+    usual: jax.Array
+    last: jax.Array
+    second_last: jax.Array
+
+
+def init() -> SizeState:
+    """Returns the state before any gradient."""
+    return SizeState(jnp.zeros([], jnp.int32), *(_scalars.as_float(0) for _ in range(3)))
+
+
+def update(grads: Any, state: SizeState) -> tuple[jax.Array, jax.Array, SizeState]:
+    """Takes in one gradient.
+
+    Returns:
+        What to divide it by, so that its size is 1 as a rule and never above `_SPIKE`; its size
+        over the usual one, up to 1; and the next state.
+    """
+    size = _rms([leaf for leaf in jax.tree.leaves(grads) if _leaves.is_trained(leaf)])
+    # Under `shard_map`, the shards of one model share one state, and so must share one size.
+    if axes := _leaves.varying_axes(size) - _leaves.varying_axes(state.usual):
+        size = jax.lax.pmean(size, tuple(sorted(axes)))
+    seen = size != 0
+    size = jnp.where(seen, size, 1)
+
+    count = optax.safe_increment(state.count)
+    low, high = jnp.minimum(state.last, state.second_last), jnp.maximum(*state[2:])
+    median = jnp.where(count < 3, size, jnp.clip(size, low, high))
+    window = _scalars.as_float(jnp.clip(count - _START + 1, 1, _MEMORY))
+    mean = state.usual + (jnp.minimum(median, _SPIKE * state.usual) - state.usual) / window
+    usual = jnp.where(count <= _START, median, mean)
+
+    state = optax.tree.where(seen, SizeState(count, usual, size, state.last), state)
+    return jnp.maximum(usual, size / _SPIKE), jnp.minimum(size, usual) / usual, state
+
+
+def _rms(leaves: list[jax.Array]) -> jax.Array:
+    """Returns the root mean square of all the entries, even where their squares would overflow."""
+    sizes = [_scalars.as_float(jnp.abs(leaf)) for leaf in leaves]
+    largest = _scalars.as_float(0)
+    for size in sizes:
+        largest = jnp.maximum(largest, jax.lax.stop_gradient(size).max())
+    unit = jnp.where(largest == 0, 1, largest)
+    total = sum((jnp.sum(jnp.square(size / unit)) for size in sizes), _scalars.as_float(0))
+    entries = float(max(sum(size.size for size in sizes), 1))
+    return largest * jnp.sqrt(jnp.where(largest == 0, 1, total / entries))
