@@ -17,7 +17,6 @@ truth = {"kernel": jnp.linspace(-1, 1, 20), "bias": jnp.array(0.5)}
 @optax.inject_hyperparams
 def pipeline(learning_rate: float) -> optax.GradientTransformation:
     groups = {
-        # two_step goes last in its chain, because it reads its momentum off the weights.
         "decayed": optax.chain(optax.add_decayed_weights(1e-4), optax_ts.two_step(learning_rate)),
         "plain": optax_ts.compact_two_step(learning_rate, **optax_ts.presets.nesterov(0.9)),
     }
