@@ -131,7 +131,8 @@ def test_the_gpu_branch_matches_lax_and_fixes_the_layout_for_cudnn(name, cudnn, 
         assert_close(results(ours), results(theirs))
         program = str(jax.make_jaxpr(gradients(ours))(x, kernel))
     assert ("conv_general_dilated" in program) == cudnn
-    assert program.count("layout_constraint") == 2 * cudnn  # The kernel and its gradient.
+    for hint in "layout_constraint", "optimization_barrier":
+        assert program.count(hint) == 2 * cudnn  # The kernel and its gradient.
 
 
 @pytest.mark.parametrize("name", ["tiles", "2 x 2 map", "pointwise", "depthwise"])

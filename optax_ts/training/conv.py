@@ -103,7 +103,9 @@ def _row_major(kernel: jax.Array) -> jax.Array:
 
     cuDNN wants another layout. Left alone, XLA carries that one into the optimizer's update, which
     then cannot work in place, and copies the weights and each of their buffers at every step.
+    The barrier keeps the transpose of the gradient from being fused into that update.
     """
+    kernel = lax.optimization_barrier(kernel)
     return with_layout_constraint(kernel, Layout(major_to_minor=tuple(range(kernel.ndim))))
 
 
