@@ -37,10 +37,15 @@ NETWORKS = {
 
 
 class Workload:
-    """One network and one batch on JAX's default device. Each method waits for its steps."""
+    """One network and one batch on JAX's default device. Each method waits for its steps.
 
-    def __init__(self, network: str, precision: str, _device: str, batch_size: int) -> None:
+    With `plain_conv`, the network's convolutions are those of `lax` and not this package's.
+    """
+
+    def __init__(self, network: str, precision: str, batch_size: int, *, plain_conv: bool) -> None:
         model = NETWORKS[network](10, dtype=precision, rngs=nnx.Rngs(0))
+        if plain_conv:
+            model.set_attributes(nnx.Conv, conv_general_dilated=jax.lax.conv_general_dilated)
         training, params, others = nnx.split(model, nnx.Param, ...)
         model.eval()
         evaluating = nnx.graphdef(model)

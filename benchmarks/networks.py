@@ -19,46 +19,64 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from timing import elapsed, steps_for
+
 NETWORKS = ("alexnet", "vgg16", "efficientnetv2")
 BATCH_SIZE = 128
-STEPS_PER_WAIT = {"cpu": 1, "gpu": 20}  # A GPU needs a queue of steps to stay busy.
+# Each PyTorch side, with its mode of `torch.compile`. "pytorch" is eager on a CPU.
+TORCH_SIDES = {"pytorch": None, "torch.compile": "default", "cuda-graphs": "reduce-overhead"}
+# The time between waits. A GPU needs a queue of steps to stay busy, and a CPU takes one at a time.
+ROUND_SECONDS = {"cpu": 0.0, "gpu": 0.25}
 MIN_SAMPLES = 3
 
 
-def elapsed(action: Callable[[int], object], steps: int) -> float:
-    start = time.perf_counter()
-    action(steps)
-    return time.perf_counter() - start
-
-
-def throughput(action: Callable[[int], object], steps: int, seconds: float) -> dict[str, float]:
+def throughput(
+    action: Callable[[int], object], batch_size: int, seconds: float, round_seconds: float
+) -> dict[str, float]:
     """Times a first call, which compiles, and then the median of many."""
     first = elapsed(action, 1)
+    steps = steps_for(action, round_seconds) if round_seconds else 1
     samples: list[float] = []
     while len(samples) < MIN_SAMPLES or sum(samples) < seconds:
         samples.append(elapsed(action, steps))
     return {
         "first_call_seconds": round(first, 2),
-        "images_per_second": round(BATCH_SIZE * steps / statistics.median(samples), 1),
+        "images_per_second": round(batch_size * steps / statistics.median(samples), 1),
     }
 
 
-def measure(side: str, network: str, precision: str, device: str, seconds: float) -> dict[str, Any]:
+def measure(
+    side: str,
+    network: str,
+    precision: str,
+    device: str,
+    seconds: float,
+    *,
+    batch_size: int = BATCH_SIZE,
+    round_seconds: float | None = None,
+    evaluate: bool = True,
+) -> dict[str, Any]:
     """Measures one side in this process, which must not have imported it yet."""
     start = time.perf_counter()
-    module = importlib.import_module("torch_networks" if side == "pytorch" else "flax_networks")
+    module = importlib.import_module("torch_networks" if side in TORCH_SIDES else "flax_networks")
     imported = time.perf_counter()
-    name = f"stock-{network}" if side == "stock-flax" else network
-    work = module.Workload(name, precision, device, BATCH_SIZE)
+    if side in TORCH_SIDES:
+        mode = TORCH_SIDES[side] or ("default" if device == "gpu" else None)
+        work = module.Workload(network, precision, batch_size, device=device, mode=mode)
+    else:
+        name = f"stock-{network}" if side == "stock-flax" else network
+        work = module.Workload(name, precision, batch_size, plain_conv=side == "plain-conv")
     result = {
         **work.facts,
         "import_seconds": round(imported - start, 2),
         "build_seconds": round(time.perf_counter() - imported, 2),
     }
-    steps = STEPS_PER_WAIT[work.facts["device"]]
-    result["train"] = throughput(work.train, steps, seconds)
-    if work.facts["device"] == "cpu":  # On a GPU, a second torch.compile would take minutes.
-        result["evaluate"] = throughput(work.evaluate, steps, seconds / 2)
+    if round_seconds is None:
+        round_seconds = ROUND_SECONDS[work.facts["device"]]
+    result["train"] = throughput(work.train, batch_size, seconds, round_seconds)
+    # On a GPU, a second torch.compile would take minutes.
+    if evaluate and work.facts["device"] == "cpu":
+        result["evaluate"] = throughput(work.evaluate, batch_size, seconds / 2, round_seconds)
     return result
 
 

@@ -84,9 +84,11 @@ NETWORKS = {"alexnet": alexnet, "vgg16": vgg16, "efficientnetv2": efficientnetv2
 
 
 class Workload:
-    """One network and one batch: eager on a CPU, compiled on a GPU. Each method waits."""
+    """One network and one batch, compiled in `mode` or else eager. Each method waits."""
 
-    def __init__(self, network: str, precision: str, device: str, batch_size: int) -> None:
+    def __init__(
+        self, network: str, precision: str, batch_size: int, *, device: str, mode: str | None
+    ) -> None:
         torch.manual_seed(0)
         self._on_gpu = device == "gpu"
         place = "cuda" if self._on_gpu else "cpu"
@@ -99,7 +101,14 @@ class Workload:
             # JAX too tunes its kernels, and uses TensorFloat-32 for float32.
             torch.backends.cudnn.benchmark = True
             torch.set_float32_matmul_precision("high")
-            self._model.compile()
+
+        def loss(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+            return nn.functional.cross_entropy(self._model(images), labels)
+
+        # A CPU compiles only in a rehearsal, which traces both passes but builds no C++.
+        how = {"mode": mode} if self._on_gpu else {"backend": "aot_eager"}
+        # Not `Module.compile`, which silently leaves an `nn.Sequential` eager.
+        self._loss = torch.compile(loss, fullgraph=True, **how) if mode else loss
         self.facts = {
             "device": device,
             "device_name": torch.cuda.get_device_name() if self._on_gpu else "cpu",
@@ -111,7 +120,7 @@ class Workload:
         for _ in range(steps):
             self._optimizer.zero_grad()
             with self._autocast():
-                loss = nn.functional.cross_entropy(self._model(self._images), self._labels)
+                loss = self._loss(self._images, self._labels)
             loss.backward()
             self._optimizer.step()
         self._wait()
