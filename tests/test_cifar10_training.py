@@ -2,21 +2,26 @@
 
 import json
 
+import huggingface_hub
 import jax
 import pytest
 
 from optax_ts.training import cli
 from optax_ts.training.config import TrainConfig
+from optax_ts.training.models.pretrained import FILE, REPOSITORY, REVISION
 from optax_ts.training.run import train
 
 pytestmark = pytest.mark.cifar10
 
 
 @pytest.fixture
-def run(cifar10_dir, tmp_path):
+def run(cifar10_dir, tmp_path, record_property):
     def run(**options):
         where = {"dataset": "cifar10", "data_dir": cifar10_dir, "out": tmp_path, "devices": 1}
-        return train(TrainConfig(**where, **options))
+        summary = train(TrainConfig(**where, **options))
+        for name in "test_accuracy", "images_per_second":
+            record_property(name, summary[name])
+        return summary
 
     return run
 
@@ -35,6 +40,7 @@ def test_small_cnn_reaches_72_percent_in_four_epochs(run):
         ("vgg16", {"width": 0.125, "train_size": 9600}, 0.14),
         ("efficientnetv2", {"width": 0.25, "train_size": 6400}, 0.14),
     ],
+    ids=["alexnet", "vgg16", "efficientnetv2"],
 )
 def test_narrow_networks_learn(run, model, options, floor):
     summary = run(model=model, epochs=1, batch_size=64, test_size=1000, **options)
@@ -62,9 +68,12 @@ def test_the_papers_study_runs_end_to_end(cifar10_dir, tmp_path, capsys):
         ("efficientnetv2", {"epochs": 8}, 0.50),
         ("efficientnetv2", {"epochs": 8, "pretrained": True}, 0.75),
     ],
+    ids=["alexnet", "vgg16", "efficientnetv2", "pretrained"],
 )
-def test_full_size_networks_on_a_gpu(run, model, options, floor, record_property):
-    summary = run(model=model, **options)
-    for name in "test_accuracy", "images_per_second":
-        record_property(name, summary[name])
-    assert summary["test_accuracy"] >= floor
+def test_full_size_networks_on_a_gpu(run, model, options, floor):
+    if options.get("pretrained"):
+        try:
+            huggingface_hub.hf_hub_download(REPOSITORY, FILE, revision=REVISION)
+        except OSError:
+            pytest.skip(f"{REPOSITORY} is not in Hugging Face's cache")
+    assert run(model=model, **options)["test_accuracy"] >= floor
