@@ -14,6 +14,7 @@ nav:
   - training.md
   - comparing.md
   - networks.md
+  - gpu.md
   - data.md
   - results.md
   - api.md
