@@ -146,7 +146,12 @@ def _check_same(folder: Path, stored: dict[str, Any], wanted: dict[str, Any]) ->
 
 def _versions() -> dict[str, str]:
     packages = ["optax-ts", "jax", "jaxlib", "optax", "flax", "orbax-checkpoint", "numpy"]
-    return {name: importlib.metadata.version(name) for name in packages} | {
+    versions = {}
+    for name in packages:
+        # A checkout runs without being installed.
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions | {
         "python": platform.python_version(),
         "device": f"{jax.device_count()} x {jax.local_devices()[0].device_kind}",
     }
