@@ -86,7 +86,7 @@ def check_finite(**arguments: Any) -> None:
         if callable(value):
             continue
         is_number = isinstance(value, int | float | np.number | np.ndarray | jax.Array)
-        if not is_number or np.ndim(value) or jnp.iscomplexobj(value):
+        if not is_number or np.ndim(value) or np.iscomplexobj(value):
             raise ValueError(f"{name}={value!r} is not a real scalar. Pass a number or a schedule.")
         number = known(value)
         if number is not None and not math.isfinite(number):
