@@ -2,7 +2,7 @@
 
     python examples/cifar10_nnx.py [--data-dir DIR]
 
-It needs the [train] extra. Four epochs reach a test accuracy of 75.6%.
+It needs the [train] extra. Four epochs reach a test accuracy of 75.1%.
 """
 
 import jax
