@@ -11,15 +11,13 @@ import json
 import statistics
 from pathlib import Path
 
-import jax
-
-from optax_ts.training import auto_rate, data, task
-from optax_ts.training.comparison.trials import Runner
+from optax_ts.training import auto_rate, catalogue, data, optimizers, workload
+from optax_ts.training.comparison.trials import Runner, Trial
 from optax_ts.training.config import TaskConfig
-from optax_ts.training.learner import Learner, variables
-from optax_ts.training.loop import Loop
-from optax_ts.training.optimizers import OPTIMIZERS, RunLength
+from optax_ts.training.engine import Engine, Loop
+from optax_ts.training.learner import Learner
 
+NAME = "stochastic-two-step"
 GRID = [0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64]
 CIFAR = functools.partial(TaskConfig, dataset="cifar10")
 # Name: (task, seeds)
@@ -40,26 +38,25 @@ TASKS = {
 
 def measure(config: TaskConfig, seeds: int, out: Path) -> dict:
     """Returns the validation accuracy of each seed, at each rate of the grid and at its own."""
-    config = task.with_precision(config.resolved())
-    train, validation = data.hold_out(task.load_data(config)[0])
-    make_model = functools.partial(task.make_model, config)
-    learner = Learner(make_model(0), train.size, config.batch_size, augment=config.augment)
-    length = RunLength(config.epochs, learner.steps_per_epoch)
-    build, weights = OPTIMIZERS["stochastic-two-step"]
+    task, options, *_ = workload.load(config.checked())
+    train, validation = data.hold_out(task.train)
+    learner = Learner(
+        task._replace(train=train), batch_size=options.batch_size, epochs=options.epochs
+    )
+    engine = Engine(learner)
+    runner = Runner(engine, {NAME: optimizers.Contender(optimizers.algorithm2)}, validation)
     out.mkdir(parents=True, exist_ok=True)
-    runner = Runner(make_model, learner, length, train, validation, out=out)
+    runner.keep_in(out, replay=False)
 
     def accuracies(rates: list[float]) -> list[float]:
-        trials = runner.run("stochastic-two-step", build, [(r, s) for s, r in enumerate(rates)])
+        trials = runner.run([Trial(NAME, rate, seed) for seed, rate in enumerate(rates)])
         return [max(trial.merit[0], 0) for trial in trials]
 
     grid = {rate: accuracies([rate] * seeds) for rate in GRID}
-    rates = []
+    program, total, rates = runner.program(runner.first(NAME, 0)), learner.length.total_steps, []
     for seed in range(seeds):
-        state = learner.start(build(1.0, length), *variables(make_model(seed)), seed)
-        placed = jax.device_put((state, train, validation))
-        loop = Loop(learner, lambda rate: build(rate, length), *placed)
-        rates.append(auto_rate.suggest(loop, learner, train, weights))
+        loop = Loop(program, program.start([{"learning_rate": 0}], [seed]), total)
+        rates.append(auto_rate.suggest(loop, engine, catalogue.OPTIMIZERS[NAME].coefficients))
     return {"grid": grid, "auto_rates": rates, "auto": accuracies(rates)}
 
 

@@ -6,10 +6,11 @@ Both start from empty compilation caches, and score the validation set after eve
 """
 
 import argparse
-import functools
+import contextlib
 import json
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,9 @@ import numpy as np
 import optax
 from flax import nnx
 
-from optax_ts.training import data, task
-from optax_ts.training.comparison import Contender, RunLength, compare
+from optax_ts.training import catalogue, data, optimizers, workload
+from optax_ts.training.comparison import RunLength, compare
 from optax_ts.training.config import CompareConfig
-from optax_ts.training.optimizers import OPTIMIZERS, default_rate
 
 TASKS = {
     "digits": CompareConfig(),
@@ -31,11 +31,14 @@ TASKS = {
 }
 
 
-def plain_trial(config: CompareConfig, trial: dict, train: tuple, *held_out: tuple) -> None:
+def plain_trial(work: workload.Workload, trial: dict, train: tuple, *held_out: tuple) -> None:
     """One trial as a careful user would write it: pure JAX functions, jitted and donated."""
-    steps = len(train[1]) // config.batch_size
-    optimizer = OPTIMIZERS[trial["optimizer"]].build(trial["rate"], RunLength(config.epochs, steps))
-    model = task.make_model(config, trial["seed"])
+    batch_size = work.options.batch_size
+    steps = len(train[1]) // batch_size
+    length = RunLength(work.options.epochs, steps)
+    build = optimizers.named(trial["optimizer"], work.rates, length, "linear").build
+    optimizer = build(trial["rate"], length, **trial.get("numbers", {}))
+    model = work.task.make_model(trial["seed"])
     training, params, others = nnx.split(model, nnx.Param, ...)
     model.eval()
     evaluating = nnx.graphdef(model)
@@ -46,7 +49,7 @@ def plain_trial(config: CompareConfig, trial: dict, train: tuple, *held_out: tup
         value = optax.softmax_cross_entropy_with_integer_labels(model(x), y).mean()
         return value, nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.Param)))
 
-    @functools.partial(jax.jit, donate_argnums=0)
+    @partial(jax.jit, donate_argnums=0)
     def step(carry: tuple, x: jax.Array, y: jax.Array) -> tuple:
         params, others, state = carry
         grads, others = jax.grad(loss, has_aux=True)(params, others, x, y)
@@ -59,7 +62,7 @@ def plain_trial(config: CompareConfig, trial: dict, train: tuple, *held_out: tup
 
     carry, rng = (params, others, optimizer.init(params)), np.random.default_rng(trial["seed"])
     for _ in trial["seconds"]:
-        for rows in rng.permutation(len(train[1]))[: steps * config.batch_size].reshape(steps, -1):
+        for rows in rng.permutation(len(train[1]))[: steps * batch_size].reshape(steps, -1):
             carry = step(carry, train[0][rows], train[1][rows])
         float(accuracy(*carry[:2], *held_out[0]))
     if trial["test_accuracy"] is not None:
@@ -68,18 +71,14 @@ def plain_trial(config: CompareConfig, trial: dict, train: tuple, *held_out: tup
 
 def measure(config: CompareConfig) -> dict[str, float]:
     """Returns the seconds that each way takes."""
-    config = task.with_precision(config.resolved())
-    whole, test = task.load_data(config)
-    contenders = {
-        name: Contender(OPTIMIZERS[name].build, default_rate(config, name, whole.size))
-        for name in config.optimizers
-    }
-    sizes = {"epochs": config.epochs, "batch_size": config.batch_size}
+    work = workload.load(config)
+    make_model, whole, test, *_ = work.task
+    sizes = {"epochs": work.options.epochs, "batch_size": work.options.batch_size}
     with tempfile.TemporaryDirectory() as out:
         jax.clear_caches()
         start = time.perf_counter()
-        make_model = functools.partial(task.make_model, config)
-        compare(make_model, whole, test, contenders, out=out, quiet=True, **sizes)
+        names = config.optimizers or catalogue.COMPARED
+        compare(make_model, whole, test, names, rates=work.rates, out=out, quiet=True, **sizes)
         ours = time.perf_counter() - start
         trials = list(map(json.loads, Path(out, "trials.jsonl").read_text().splitlines()))
 
@@ -87,7 +86,9 @@ def measure(config: CompareConfig) -> dict[str, float]:
     jax.clear_caches()
     start = time.perf_counter()
     for trial in trials:
-        plain_trial(config, trial, *arrays)
+        # The recipe refuses the top of its grid as a plain number, which saves this side a trial.
+        with contextlib.suppress(ValueError):
+            plain_trial(work, trial, *arrays)
     plain = time.perf_counter() - start
     return {"trials": len(trials), "compare_s": ours, "plain_s": plain, "ratio": plain / ours}
 

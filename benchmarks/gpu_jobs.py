@@ -75,7 +75,7 @@ def tests(target: str, needs: list[str], cifar10: bool) -> Record:
     tally = Tally()
     # A warning from some other release of a library should not cost the figures.
     options = ["-v", "--tb=short", "-W", "default", "-p", "no:cacheprovider"]
-    status = pytest.main([*options, target], plugins=[tally])
+    status = pytest.main([*options, "-m", "", target], plugins=[tally])
     outcomes = [report.outcome for report in tally.reports]
     figures = {outcome: outcomes.count(outcome) for outcome in sorted(set(outcomes))}
     for report in tally.reports:

@@ -21,8 +21,10 @@ _VARIANTS = [
     "compact_two_step, rho0 ramp",
     "two_step, heavy ball",
 ]
-_TRAINING_TESTS = "tests/test_cifar10_training.py"
-_CONVOLUTIONS = "tests/test_gpu.py::test_bfloat16_values_and_gradients_match_lax_in_float32"
+_TRAINING_TESTS = "tests/training/test_cifar10_training.py"
+_CONVOLUTIONS = (
+    "tests/training/test_gpu.py::test_bfloat16_values_and_gradients_match_lax_in_float32"
+)
 _TRAIN_EXTRA = ["flax", "matplotlib", "orbax", "safetensors", "sklearn", "tyro"]
 
 
@@ -65,7 +67,7 @@ def plan(*, rehearsal: bool) -> list[Part]:
         ]
     return [
         updates("main", 50, MAIN_TREE, _MAIN),
-        tests("digits", 50, "tests/test_gpu.py::test_digits_are_learned", *_TRAIN_EXTRA),
+        tests("digits", 50, "tests/training/test_gpu.py::test_digits_are_learned", *_TRAIN_EXTRA),
         training("vgg16", "optax_ts", 45),
         training("vgg16", "torch.compile", 70),
         training("alexnet", "optax_ts", 35),

@@ -8,13 +8,14 @@ where it comes near `ms` on a GPU, the figure is that of the host and not of the
 """
 
 import argparse
+import dataclasses
 import importlib.util
 import json
 import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +54,8 @@ TREES = {
 }
 
 
-class Runner(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Runner:
     """`launch` asks a device for some steps, and `wait` returns when they are done."""
 
     launch: Callable[[int], None]
@@ -77,7 +79,7 @@ def jax_runner(
     live = params, optimizer.init(params)
     jax.clear_caches()
     start = time.perf_counter()
-    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*live, grads).compile()
+    compiled: Any = jax.jit(step, donate_argnums=(0, 1)).lower(*live, grads).compile()
     facts = {
         "compile_s": time.perf_counter() - start,
         "temporary_mb": compiled.memory_analysis().temp_size_in_bytes / 1e6,

@@ -20,12 +20,14 @@ def test_the_chain_fits_its_line():
     assert example("chain")() < 0.02
 
 
+@pytest.mark.long
 @pytest.mark.cifar10
 @pytest.mark.parametrize("name", ["cifar10_nnx", "cifar10_linen"])
 def test_cifar10_is_learned(name, cifar10_dir):
     assert example(name)(str(cifar10_dir), epochs=2, size=2000) > 0.2
 
 
+@pytest.mark.long
 @pytest.mark.cifar10
 def test_fine_tuning_moves_only_the_last_layers(cifar10_dir):
     tuned = example("finetune")(str(cifar10_dir), size=200, pretrained=False)

@@ -121,6 +121,7 @@ def test_the_report_does_not_judge_the_host_or_unlike_devices():
     assert "goal" not in page
 
 
+@pytest.mark.long
 def test_the_plan_holds_every_gpu_test_and_names_none_that_is_missing():
     def collected(*arguments):
         command = [sys.executable, "-m", "pytest", "--collect-only", "-q", *arguments]
@@ -130,7 +131,7 @@ def test_the_plan_holds_every_gpu_test_and_names_none_that_is_missing():
     options = [json.loads(part.command[-1]) for part in gpu_plan.plan(rehearsal=False)]
     marked = [path for path in ROOT.glob("tests/**/*.py") if "mark.gpu" in path.read_text()]
     targets = [option["target"] for option in options if "target" in option]
-    assert set() < collected("-m", "gpu", *marked) <= collected(*targets)
+    assert set() < collected("-m", "gpu", *marked) <= collected("-m", "", *targets)
 
 
 @pytest.mark.parametrize(

@@ -1,69 +1,16 @@
-"""The options of a run, their defaults and their checks. The comments are the command's help.
+"""The options of a run and their defaults. The text under each is also the command's help.
 
 Nothing here imports JAX, so that `--help` and a mistyped option are answered at once.
 """
 
 import dataclasses
-import difflib
-import math
 import os
-from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
-import tyro
-
+from optax_ts.training import catalogue
+from optax_ts.training.checks import check, choose, whole
 from optax_ts.training.errors import UserError
-
-
-class DatasetFacts(NamedTuple):
-    image_shape: tuple[int, int, int]
-    models: tuple[str, ...]  # The first is the default.
-    epochs: int
-    batch_size: int
-
-
-DATASETS = {
-    "digits": DatasetFacts((8, 8, 1), ("mlp", "small-cnn"), epochs=50, batch_size=32),
-    "cifar10": DatasetFacts(
-        (32, 32, 3),
-        ("small-cnn", "mlp", "alexnet", "vgg16", "efficientnetv2"),
-        epochs=10,
-        batch_size=128,
-    ),
-}
-MODELS = ("mlp", "small-cnn", "alexnet", "vgg16", "efficientnetv2")
-OPTIMIZER_NAMES = (
-    "stochastic-two-step",
-    "preconditioned-two-step",
-    "two-step",
-    "compact-two-step",
-    "momentum",
-    "nesterov",
-    "adam",
-)
-_WITHOUT_AUTO_RATE = ("preconditioned-two-step", "adam")
-_PRECISIONS = ("auto", "float32", "bfloat16")
-_RIVALS = ("stochastic-two-step", "momentum", "nesterov", "adam")
-# Above what one machine can train, so that a slip of the keyboard is refused and not attempted.
-MAX_WIDTH = 8
-MAX_EPOCHS = 100_000
-MAX_SEED = 2_000_000_000  # With the seeds that follow it, it must fit 32 bits.
-
-
-def one_of(names: Collection[str]) -> Any:
-    """Lists the names in `--help`. `choose` checks them, for callers in Python too."""
-    return tyro.conf.arg(metavar="{" + ",".join(names) + "}")
-
-
-def choose(option: str, name: str, names: Collection[str]) -> str:
-    """Returns the listed spelling of `name`, or refuses it."""
-    spelt = name.lower().replace("_", "-")
-    if spelt in names:
-        return spelt
-    close = difflib.get_close_matches(spelt, names, n=1, cutoff=0.7)
-    hint = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(names)}."
-    raise UserError(f"{option} {name!r} is not known. {hint}")
 
 
 def cifar10_folder(given: Path | str | None) -> Path | None:
@@ -72,32 +19,43 @@ def cifar10_folder(given: Path | str | None) -> Path | None:
     return Path(place) if place else None
 
 
-def check_range(option: str, value: float | None, low: float, high: float = math.inf) -> None:
-    """Refuses a value that is given and lies outside [low, high]."""
-    if value is not None and not low <= value <= high:
-        allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise UserError(f"{option} {value} is impossible. Give a value {allowed}.")
+class Resolved(NamedTuple):
+    """The options whose defaults depend on the data set, filled in."""
+
+    dataset: str
+    model: str
+    width: float
+    epochs: int
+    batch_size: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TaskConfig:
     """What is learned, by which network, and for how long."""
 
-    dataset: Annotated[str, one_of(DATASETS)] = "digits"
-    """digits comes with scikit-learn; cifar10 is downloaded once unless --data-dir has it."""
+    dataset: str | None = None
+    """By default digits, from scikit-learn. cifar10 is downloaded once unless `data_dir` has it."""
     data_dir: Path | None = None
     """A copy of CIFAR-10: the official folder, its parent or the archive. Or set OPTAX_TS_DATA."""
-    model: Annotated[str | None, one_of(MODELS)] = None
-    """By default mlp for digits and small-cnn for cifar10."""
+    data: Path | None = None
+    """Your own images: an .npz file, or a folder with a folder for each class."""
+    image_size: int | None = None
+    """The side that `data` is resized to. By default 32 for folders, and an .npz keeps its own."""
+    model: str | None = None
+    """By default mlp for digits, and otherwise small-cnn."""
     width: float | None = None
     """Multiplies the number of features in every layer. By default 1."""
     pretrained: bool = False
     """Start efficientnetv2 from ImageNet weights, as the paper does."""
     epochs: int | None = None
-    """By default 50 for digits and 10 for cifar10."""
+    """By default 50 for digits, 10 for cifar10 and 20 for your own images."""
+    steps: int | None = None
+    """The length of the run in steps, in place of `epochs`."""
     batch_size: int | None = None
-    """Images in one step, over all devices. By default 32 for digits and 128 for cifar10."""
-    precision: Annotated[str, one_of(_PRECISIONS)] = "auto"
+    """Examples in one step, over all devices. By default 128 for cifar10, and otherwise 32."""
+    schedule: str | None = None
+    """For optimizers without their own: a warm-up and a linear fall (default), or the paper's."""
+    precision: str = "auto"
     """What the network computes in; weights stay float32. auto is bfloat16 on a recent GPU."""
     augment: bool = False
     """Flip and crop the training images at random."""
@@ -110,33 +68,38 @@ class TaskConfig:
     out: Path | None = None
     """The folder for the results. By default a new one under runs/."""
 
-    def resolved(self) -> Self:
-        """Returns a checked copy with the defaults of its data set filled in."""
-        dataset = choose("--dataset", self.dataset, DATASETS)
-        facts = DATASETS[dataset]
-        model = facts.models[0] if self.model is None else choose("--model", self.model, MODELS)
-        if model not in facts.models:
-            raise UserError(f"--model {model} needs 32 x 32 images. Add --dataset cifar10.")
-        if self.pretrained and (model, self.width or 1) != ("efficientnetv2", 1):
-            raise UserError("--pretrained needs --model efficientnetv2 at --width 1.")
+    def checked(self) -> Self:
+        """Returns a copy with each value in its own type, or refuses one that cannot work."""
+        values: dict[str, Any] = {}
+        for field in dataclasses.fields(self):
+            given = getattr(self, field.name)
+            values[field.name] = field.default if given is None else check(field.name, given)
+        if self.epochs is not None and self.steps is not None:
+            raise UserError("`epochs` and `steps` both set the length of the run. Give one.")
+        return dataclasses.replace(self, **values)
+
+    def resolved(self) -> Resolved:
+        """Fills in the defaults of the data set, and refuses options that do not go together."""
+        dataset = self.dataset or ("own" if self.data else "digits")
+        facts = catalogue.DATASETS[dataset]
+        model, width = self.model or facts.model, self.width or 1.0
+        if (dataset == "own") != bool(self.data):
+            raise UserError(
+                f"`dataset={dataset}` does not go with these options. Give `data` alone."
+            )
+        if self.image_size and not self.data:
+            raise UserError("`image_size` is for your own images. Add `data`, or leave it out.")
+        if facts.image_shape and catalogue.MODELS[model].image_shape not in (
+            None,
+            facts.image_shape,
+        ):
+            raise UserError(f"`model={model}` needs 32 x 32 images. Add `dataset=cifar10`.")
+        if self.pretrained and (model, width) != ("efficientnetv2", 1):
+            raise UserError("`pretrained` needs `model=efficientnetv2` at `width=1`.")
         if self.data_dir is not None and dataset != "cifar10":
-            raise UserError("--data-dir is for CIFAR-10. Add --dataset cifar10, or leave it out.")
-        check_range("--width", self.width, 0.01, MAX_WIDTH)
-        check_range("--epochs", self.epochs, 1, MAX_EPOCHS)
-        check_range("--batch-size", self.batch_size, 1)
-        check_range("--train-size", self.train_size, 1)
-        check_range("--test-size", self.test_size, 1)
-        check_range("--seed", self.seed, 0, MAX_SEED)
-        return dataclasses.replace(
-            self,
-            dataset=dataset,
-            data_dir=cifar10_folder(self.data_dir) if dataset == "cifar10" else None,
-            out=None if self.out is None else Path(self.out).expanduser(),
-            model=model,
-            width=self.width or 1.0,
-            epochs=self.epochs or facts.epochs,
-            batch_size=self.batch_size or facts.batch_size,
-            precision=choose("--precision", self.precision, _PRECISIONS),
+            raise UserError("`data_dir` is for CIFAR-10. Add `dataset=cifar10`, or leave it out.")
+        return Resolved(
+            dataset, model, width, self.epochs or facts.epochs, self.batch_size or facts.batch_size
         )
 
 
@@ -144,82 +107,89 @@ class TaskConfig:
 class TrainConfig(TaskConfig):
     """Train one network with one optimizer."""
 
-    optimizer: Annotated[str, one_of(OPTIMIZER_NAMES)] = "stochastic-two-step"
-    """preconditioned-two-step brings its own schedule; the others get the paper's halving rate."""
+    optimizer: str = "stochastic-two-step"
+    """The first two bring their own schedules. kron needs the rollfast package."""
     learning_rate: float | Literal["auto"] | None = None
     """The starting rate; auto derives it from the curvature. By default one for the model."""
+    start_from: Path | None = None
+    """Start from the weights of this finished run, whose data and network are the defaults."""
     resume: bool = False
-    """Go on with the run in --out. Options that are left out keep that run's values."""
+    """Go on with the run in `out`. Options that are left out keep that run's values."""
     checkpoint_seconds: float = 10.0
     """Save at the end of an epoch if the last checkpoint is at least this old."""
+    tensorboard: bool = False
+    """Also write the metrics for TensorBoard, in a folder of that name in `out`."""
     devices: int | None = None
     """Split each batch over this many devices of each process. By default all of them."""
-    coordinator: Annotated[str | None, tyro.conf.arg(metavar="HOST:PORT")] = None
-    """To train on several machines: the address of process 0."""
+    coordinator: str | None = None
+    """To train on several machines: the address of process 0, as HOST:PORT."""
     num_processes: int | None = None
-    """The number of processes, with --coordinator. Slurm and Open MPI supply it."""
+    """The number of processes, with `coordinator`. Slurm and Open MPI supply it."""
     process_id: int | None = None
-    """The number of this process, from 0, with --coordinator. Slurm and Open MPI supply it."""
+    """The number of this process, from 0, with `coordinator`. Slurm and Open MPI supply it."""
 
-    def resolved(self) -> Self:
-        """Returns a checked copy with the defaults of its data set filled in."""
-        config = super().resolved()
-        name = choose("--optimizer", self.optimizer, OPTIMIZER_NAMES)
-        rate = self.learning_rate
-        if rate == "auto":
-            if name in _WITHOUT_AUTO_RATE:
-                raise UserError(f"--learning-rate auto has no rule for {name}. Give a number.")
-        elif rate is not None and not 0 < rate < math.inf:
-            raise UserError(f"--learning-rate {rate} is impossible. Give a number above 0.")
-        if self.resume and self.out is None:
-            raise UserError("--resume needs the run's folder. Add --out DIR.")
-        if self.coordinator is None and (self.num_processes, self.process_id) != (None, None):
-            raise UserError("--num-processes and --process-id need --coordinator HOST:PORT.")
-        check_range("--checkpoint-seconds", self.checkpoint_seconds, 0)
-        check_range("--devices", self.devices, 1)
-        check_range("--num-processes", self.num_processes, 1)
-        check_range("--process-id", self.process_id, 0, (self.num_processes or math.inf) - 1)
-        return dataclasses.replace(config, optimizer=name)
+    def checked(self) -> Self:
+        """Returns a copy with each value in its own type, or refuses one that cannot work."""
+        config = super().checked()
+        name = config.optimizer
+        if config.learning_rate == "auto" and catalogue.OPTIMIZERS[name].coefficients is None:
+            raise UserError(f"`learning_rate=auto` has no rule for {name}. Give a number.")
+        if config.resume and config.out is None:
+            raise UserError("`resume` needs the run's folder. Add `out`.")
+        if config.coordinator is None and (self.num_processes, self.process_id) != (None, None):
+            raise UserError("`num_processes` and `process_id` need `coordinator`.")
+        if config.num_processes and config.process_id:
+            whole("process_id", config.process_id, 0, config.num_processes - 1)
+        return config
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CompareConfig(TaskConfig):
     """Tune several optimizers equally on validation data, then test each on fresh seeds."""
 
-    optimizers: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME [NAME ...]")] = _RIVALS
-    """Names as for train --optimizer. The others are compared with the first."""
+    optimizers: tuple[str, ...] = ()
+    """Names as for train. By default two of ours, momentum, nesterov, adam, adamw and muon."""
     trials: int | None = None
-    """Rates in each starting grid, half a decade apart. By default 5."""
+    """Tuning runs of each optimizer, over its rate, momentum and decay. By default 10."""
     seeds: int | None = None
     """Final runs of each optimizer. By default 5."""
-    validation_size: int | None = None
-    """Images cut from the training set for tuning. By default a fifth, up to 5,000."""
+    validation_size: float | None = None
+    """The number or share of training images held out to tune. By default a fifth, up to 5,000."""
     target: float | None = None
-    """The validation accuracy to time, from 0 to 1. By default 98% of the best optimizer's."""
-    study: Annotated[str | None, one_of(["paper", "causes"])] = None
-    """On CIFAR-10: the paper's comparison on its three networks, or the parts of its method."""
-    scale: Annotated[str, one_of(["full", "reduced"])] = "full"
-    """The size of a study: full needs a GPU, reduced takes hours on a laptop."""
+    """The validation accuracy to time, from 0 to 1. By default 98 in 100 of the best one's."""
+    step_ratio: bool = False
+    """Rerun the winners at a half and a quarter of the length, to compare steps to equal loss."""
+    study: str | None = None
+    """The paper's comparison, the parts of its method, or the suite of tasks."""
+    scale: str = "full"
+    """The size of the first two studies: full needs a GPU, reduced takes hours on a laptop."""
+    tasks: tuple[str, ...] = ()
+    """The tasks of the suite to run, or all. By default those that are not kept for testing."""
     minutes: float | None = None
     """Save and stop after about this long. The same command goes on from there."""
 
-    def resolved(self) -> Self:
-        """Returns a checked copy with the defaults of its data set filled in."""
-        names = [name for entry in self.optimizers for name in entry.split(",") if name]
+    def checked(self) -> Self:
+        """Returns a copy with each value in its own type, or refuses one that cannot work."""
+
+        def names(option: str, known: Any) -> tuple[str, ...]:
+            words = (word for entry in getattr(self, option) for word in entry.split(",") if word)
+            return tuple(choose(option, word, known) for word in words)
+
         return dataclasses.replace(
-            super().resolved(),
-            optimizers=tuple(choose("--optimizers", name, OPTIMIZER_NAMES) for name in names),
-            trials=5 if self.trials is None else self.trials,
-            seeds=5 if self.seeds is None else self.seeds,
+            super().checked(),
+            optimizers=names("optimizers", catalogue.OPTIMIZERS),
+            tasks=names("tasks", [*catalogue.SUITE, "all"]),
         )
 
 
 # Options that say where and how a run is carried out, and do not change what it computes.
 _CIRCUMSTANCES = {
+    "data",
     "data_dir",
     "out",
     "resume",
     "checkpoint_seconds",
+    "tensorboard",
     "devices",
     "coordinator",
     "num_processes",
@@ -228,5 +198,9 @@ _CIRCUMSTANCES = {
 
 
 def essentials(config: TaskConfig) -> dict[str, Any]:
-    """Returns the options that decide the result, which a resumed run must keep."""
-    return {k: v for k, v in dataclasses.asdict(config).items() if k not in _CIRCUMSTANCES}
+    """Returns the options that decide the result, which a resumed run must keep, as JSON values."""
+    return {
+        name: str(value.resolve()) if isinstance(value, Path) else value
+        for name, value in dataclasses.asdict(config).items()
+        if name not in _CIRCUMSTANCES
+    }

@@ -1,200 +1,204 @@
 """One training run, from its configuration to the files in its folder."""
 
 import contextlib
-import dataclasses
 import math
-import shlex
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
-import optax
-from flax import nnx
-from jax.typing import ArrayLike
 from rich.console import Console
 from rich.progress import Progress
 
-from optax_ts.training import auto_rate, checkpoints, cluster, data, folder, results, task
-from optax_ts.training.config import TrainConfig, essentials
-from optax_ts.training.errors import UserError
-from optax_ts.training.learner import Learner, variables
-from optax_ts.training.loop import Diverged, Loop, deferred_interrupts
-from optax_ts.training.optimizers import OPTIMIZERS, RunLength, default_rate
+from optax_ts.training import (
+    auto_rate,
+    catalogue,
+    checkpoints,
+    cluster,
+    data,
+    folder,
+    interrupts,
+    plan,
+    results,
+    resuming,
+)
+from optax_ts.training.config import TrainConfig
+from optax_ts.training.engine import Loop, within_memory
+from optax_ts.training.errors import Stopped, UserError
+from optax_ts.training.results import Metrics
+from optax_ts.training.task import Task
 
-_GUESSING_LOSS = 0.99 * math.log(10)
+__all__ = ["Task", "train"]
+
+# Several processes must wait for their devices to agree on stopping, so they ask only this often.
+_STEPS_BETWEEN_VOTES = 16
 
 
-def train(config: TrainConfig) -> dict[str, Any]:
+class Diverged(UserError):
+    """The loss stopped being finite."""
+
+
+@within_memory()
+def train(
+    config: TrainConfig,
+    task: Task | None = None,
+    *,
+    optimizer: Any = None,
+    callback: Callable[[Metrics], object] | None = None,
+) -> dict[str, Any]:
     """Trains as `optax-ts train` does, and returns what it writes to summary.json.
+
+    Args:
+        config: The options of the command.
+        task: A model, data and loss of your own, in place of a data set and a network.
+        optimizer: In place of `config.optimizer`, anything that `compare` takes for one.
+        callback: Is given each line of metrics.jsonl, as a dictionary, when it has been written.
 
     Raises:
         UserError: An option, the data or the folder is wrong, or the loss stopped being finite.
         KeyboardInterrupt: The run was asked to stop, and can be resumed.
     """
-    config = config.resolved()
+    config = config.checked()
     if config.coordinator is not None:
         cluster.join(config.coordinator, config.num_processes, config.process_id)
+    planned, quiet = plan.make(config, task, optimizer), not cluster.is_leader()
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
     with contextlib.ExitStack() as held:
-        return _Run(task.with_precision(config), held).finish()
+        found = resuming.Found(*cluster.from_leader(lambda: resuming.open_folder(planned, held)))
+        if found.summary is not None:
+            console.print(f"{found.out} is finished. A new run can go further from its weights.")
+            return found.summary
+        run, listeners = _Run(planned, found, console), [callback] if callback else []
+        del found  # It may hold a copy of the whole state.
+        cluster.from_leader(lambda: results.restart_metrics(run.out, run.history))
+        if config.tensorboard and cluster.is_leader():
+            listeners.append(held.enter_context(results.tensorboard(run.out, run.history)))
+        run.take_rounds(listeners)
+        return run.finish()
 
 
 class _Run:
-    """A run that has been checked, has claimed its folder and has read its checkpoint, if any."""
+    """A run under way. Making one compiles its step and settles its rate."""
 
-    def __init__(self, config: TrainConfig, held: contextlib.ExitStack) -> None:
-        assert config.epochs is not None
-        assert config.batch_size is not None
-        self.console = Console(
-            markup=False,
-            emoji=False,
-            highlight=False,
-            soft_wrap=True,
-            quiet=not cluster.is_leader(),
+    def __init__(self, planned: plan.Plan, found: resuming.Found, console: Console) -> None:
+        self.config, self.settings, program, self.test, self.images = planned
+        self.out, self.console, engine = Path(found.out), console, program.engine
+        self.learner, seed, settings = engine.learner, self.config.seed, self.settings
+        precision = f", {settings['precision']}" if settings["model"] else ""
+        console.print(
+            f"Compiling {settings['model'] or 'the model'} ({self.learner.weight_count:,} weights"
+            f"{precision}) for {engine.devices} x {jax.local_devices()[0].device_kind}"
         )
-        sharding = cluster.batch_sharding(config.batch_size, config.devices)
-        self.train_set, self.test_set = task.load_data(config)
-        self.config = config
-        if config.learning_rate is None:
-            rate = default_rate(config, config.optimizer, self.train_set.size)
-            self.config = dataclasses.replace(config, learning_rate=rate)
-        model = task.make_model(config, config.seed)
-        self.learner = Learner(
-            model, self.train_set.size, config.batch_size, augment=config.augment, sharding=sharding
-        )
-        self.length = RunLength(config.epochs, self.learner.steps_per_epoch)
-        if isinstance(self.config.learning_rate, int | float) and not config.resume:
-            try:  # Training traces the rate, which hides it from the optimizer's own checks.
-                OPTIMIZERS[config.optimizer].build(self.config.learning_rate, self.length)
-            except ValueError as error:
-                raise UserError(str(error)) from error
-        self.size = sum(leaf.size for leaf in jax.tree.leaves(variables(model)[0]))
-
-        checksum = data.fingerprint(self.train_set, self.test_set)
-        settings = essentials(self.config) | {"data_checksum": checksum}
-        if not cluster.all_agree(settings):
-            raise UserError("The processes differ in their options or data. Start them all alike.")
-        self.out, saved = cluster.from_leader(lambda: self._open_folder(settings, held))
-        self.console.print(
-            f"Compiling {config.model} ({self.size:,} weights, {config.precision}) "
-            f"for {sharding.num_devices} x {jax.local_devices()[0].device_kind}"
-        )
-        self.loop = self._compile(model, saved, sharding.update(spec=jax.P()))
-        self.rate = saved.progress["learning_rate"] if saved else self._starting_rate()
-        self.history: list[results.Metrics] = saved.progress["history"] if saved else []
-        self.console.print(f"{config.optimizer} on {config.dataset}, at a rate of {self.rate:.3g}")
+        progress = found.progress or {}
+        self.rate: Any = progress.get("learning_rate", settings["learning_rate"])
+        if found.arrays is not None:
+            state = engine.place(checkpoints.from_arrays(found.arrays, program.blank))
+        else:
+            variables = self.learner.variables(seed)
+            if found.weights is not None:
+                variables = results.variables_from(found.weights, variables)
+            state = program.start(self._setting(), [seed], [variables])
+        total = self.learner.length.total_steps
+        self.loop = Loop(program, state, total, progress.get("epoch_seconds", 0.0))
+        cluster.wait_for_all()
+        self.history: list[Metrics] = progress.get("history", [])
         self.saved_at, self.saved_step = -math.inf, self.loop.step
-        if config.resume:
-            found = "Resuming" if saved else f"{self.out} has no checkpoint. Starting"
-            self.console.print(f"{found} at step {self.loop.step}")
+        coefficients = catalogue.OPTIMIZERS[self.config.optimizer].coefficients
+        if self.rate == "auto" and coefficients:
+            self.rate = auto_rate.suggest(self.loop, engine, coefficients)
+        on = f" on {settings['dataset']}" if settings["dataset"] else ""
+        at = f", at a rate of {self.rate:.3g}" if self.rate else ""
+        console.print(f"{settings['optimizer'] or 'Your optimizer'}{on}{at}")
+        if self.config.resume:
+            begin = "Resuming" if progress else f"{self.out} has no checkpoint. Starting"
+            console.print(f"{begin} at step {self.loop.step}")
+
+    def _setting(self) -> list[dict[str, float]]:
+        return [{"learning_rate": self.rate if isinstance(self.rate, float) else 0}]
+
+    def take_rounds(self, listeners: list[Callable[[Metrics], object]]) -> None:
+        """Trains to the end, unless it diverges or is asked to stop."""
+        loop, total = self.loop, self.learner.length.total_steps
+        bar = Progress(console=self.console, transient=True, disable=not self.console.is_terminal)
+        with interrupts.deferred() as asked_to_stop, bar:
+            row = bar.add_task("training", total=total, completed=loop.step)
+            while not (loop.finished or cluster.anyone(asked_to_stop.is_set())):
+                voted = loop.step
+                for step in loop.steps(self._setting()):
+                    bar.update(row, completed=step)
+                    if jax.process_count() == 1 or step - voted >= _STEPS_BETWEEN_VOTES:
+                        voted = step
+                        if cluster.anyone(asked_to_stop.is_set()):
+                            break
+                if failure := loop.failures()[0]:
+                    raise self._diverged(f"training loss is {failure[1]} at step {failure[0]}")
+                if loop.at_end_of_round:
+                    self._end_round()
+                    for listener in listeners:
+                        listener(dict(self.history[-1]))
+            if not loop.finished:
+                cluster.from_leader(lambda: self._save() if loop.step > self.saved_step else None)
+                self.console.print(f"Stopped after step {loop.step}. {self.out} can be resumed.")
+                raise Stopped(self.out)
 
     def finish(self) -> dict[str, Any]:
-        """Runs the remaining epochs and writes the results."""
-        try:
-            self._run_epochs()
-        except Diverged as error:
-            kept = f" The checkpoint of step {self.saved_step} is kept in {self.out}."
-            raise Diverged(
-                f"{error} Start a new run with a lower --learning-rate than {self.rate:.3g}."
-                + (kept if self.saved_step else "")
-            ) from None
-        last, seconds = self.history[-1], sum(row["train_seconds"] for row in self.history)
-        speed = self.length.total_steps * self.learner.batch_size / seconds
+        """Writes the results."""
+        learner, last = self.learner, self.history[-1]
+        seconds = sum(row["train_seconds"] for row in self.history)
+        speed = last["step"] * learner.batch_size / seconds if learner.size else None
         summary = {
             "format_version": folder.FORMAT_VERSION,
-            **{
-                key: getattr(self.config, key)
-                for key in ("dataset", "model", "optimizer", "epochs")
-            },
+            **{key: self.settings[key] for key in ("dataset", "model", "optimizer", "epochs")},
+            "steps": last["step"],
             "learning_rate": self.rate,
-            "parameters": self.size,
-            "train_size": self.train_set.size,
-            "test_size": self.test_set.size,
-            **{key: value for key, value in last.items() if key.endswith(("loss", "accuracy"))},
+            "parameters": learner.weight_count,
+            "train_size": learner.size or None,
+            "test_size": data.size(learner.task.test) or None,
+            **{key: value for key, value in last.items() if key.startswith(("train_", "test_"))},
             "train_seconds": seconds,
             "images_per_second": speed,
+            **self.images,
         }
         cluster.from_leader(
             lambda: results.write_final(self.out, self.loop.state, self.history, summary)
         )
-        self.console.print(
-            f"Test accuracy {last['test_accuracy']:.2%}, {speed:,.0f} images a second. "
-            f"Results are in {self.out}"
-        )
-        if last["train_loss"] > _GUESSING_LOSS and self.length.total_steps >= 100:
-            self.console.print("The network has learned nothing. Try another --learning-rate.")
+        pace = f", {speed:,.0f} {'images' if self.images else 'examples'} a second" if speed else ""
+        self.console.print(f"{_outcome(last).capitalize()}{pace}. Results are in {self.out}")
+        guessing = 0.99 * math.log(len(self.images["classes"])) if self.images else math.inf
+        if last["train_loss"] > guessing and last["step"] >= 100:
+            self.console.print("The network has learned nothing. Try another learning rate.")
         return summary
 
-    def _open_folder(
-        self, settings: dict[str, Any], held: contextlib.ExitStack
-    ) -> tuple[Path, checkpoints.Checkpoint | None]:
-        config = self.config
-        out = config.out or folder.new_folder(f"{config.dataset}-{config.model}")
-        extra = {
-            "data_dir": config.data_dir and str(config.data_dir.expanduser().absolute()),
-            "devices": config.devices,
-            "checkpoint_seconds": config.checkpoint_seconds,
-        }
-        held.enter_context(folder.claim(out, "train", settings, resume=config.resume, extra=extra))
-        return out, checkpoints.restore(out) if config.resume else None
-
-    def _starting_rate(self) -> float:
-        if isinstance(self.config.learning_rate, int | float):
-            return self.config.learning_rate
-        weights = OPTIMIZERS[self.config.optimizer].weights
-        assert weights is not None
-        return auto_rate.suggest(self.loop, self.learner, self.train_set, weights)
-
-    def _compile(
-        self, model: nnx.Module, saved: checkpoints.Checkpoint | None, everywhere: jax.NamedSharding
-    ) -> Loop:
-        def optimizer_at(rate: ArrayLike) -> optax.GradientTransformation:
-            return OPTIMIZERS[self.config.optimizer].build(rate, self.length)
-
-        start = jax.jit(self.learner.start, static_argnums=0)
-        state = start(optimizer_at(0.0), *variables(model), self.config.seed)
-        if saved:
-            state = checkpoints.from_arrays(saved.arrays, state)
-        placed = cluster.replicate((state, self.train_set, self.test_set), everywhere)
-        seconds = saved.progress["epoch_seconds"] if saved else 0.0
-        return Loop(self.learner, optimizer_at, *placed, seconds)
-
-    def _run_epochs(self) -> None:
-        loop, total = self.loop, self.length.total_steps
-        cluster.from_leader(lambda: results.restart_metrics(self.out, self.history))
-        bar = Progress(console=self.console, transient=True, disable=not self.console.is_terminal)
-        with deferred_interrupts() as asked_to_stop, bar:
-            row = bar.add_task("training", total=total, completed=loop.step)
-            while loop.step < total and not asked_to_stop.is_set():
-                for step in loop.steps(self.rate):
-                    bar.update(row, completed=step)
-                    if asked_to_stop.is_set():
-                        loop.check()
-                        break
-                if loop.step % self.length.steps_per_epoch == 0:
-                    metrics = loop.end_epoch()
-                    self.history.append(metrics)
-                    cluster.from_leader(self._record_epoch)
-            if loop.step < total:
-                go_on = shlex.join(["optax-ts", "train", "--resume", "--out", str(self.out)])
-                if loop.step > self.saved_step:
-                    self._save()
-                self.console.print(f"Stopped after step {loop.step}. To go on: {go_on}")
-                raise KeyboardInterrupt
-
-    def _record_epoch(self) -> None:
-        metrics, epochs = self.history[-1], self.length.epochs
-        results.append_metrics(self.out, metrics)
-        due = time.monotonic() - self.saved_at >= self.config.checkpoint_seconds
-        if due or metrics["epoch"] == epochs:
-            self._save()
-        self.console.print(
-            f"epoch {metrics['epoch']:>{len(str(epochs))}}/{epochs}  "
-            f"train loss {metrics['train_loss']:.4f}  test accuracy {metrics['test_accuracy']:.2%}"
+    def _diverged(self, symptom: str) -> Diverged:
+        than = f" than {self.rate:.3g}" if self.rate else ""
+        kept = f" The checkpoint of step {self.saved_step} is kept in {self.out}."
+        return Diverged(
+            f"The {symptom}. Start a new run with a lower `learning_rate`{than}."
+            + (kept if self.saved_step else "")
         )
+
+    def _end_round(self) -> None:
+        (metrics,) = self.loop.end_round(self.test)
+        if not math.isfinite(metrics["test_loss"]):
+            raise self._diverged(f"test loss is {metrics['test_loss']} after step {self.loop.step}")
+        self.history.append({k: v if math.isfinite(v) else None for k, v in metrics.items()})
+        cluster.from_leader(self._record_round)
+        epochs = self.settings["epochs"]
+        unit, total = ("epoch", epochs) if epochs else ("step", self.settings["steps"])
+        self.console.print(
+            f"{unit} {metrics[unit]:>{len(str(total))}}/{total}  "
+            f"train loss {metrics['train_loss']:#.4g}  {_outcome(metrics)}"
+        )
+
+    def _record_round(self) -> None:
+        results.append_metrics(self.out, self.history[-1])
+        if self.loop.finished or time.monotonic() - self.saved_at >= self.config.checkpoint_seconds:
+            self._save()
 
     def _save(self) -> None:
         progress = {
+            "settings": self.settings,
             "learning_rate": self.rate,
             "history": self.history,
             "epoch_seconds": self.loop.seconds,
@@ -202,3 +206,10 @@ class _Run:
         content = checkpoints.Checkpoint(checkpoints.to_arrays(self.loop.state), progress)
         checkpoints.save(self.out, self.loop.step, content)
         self.saved_at, self.saved_step = time.monotonic(), self.loop.step
+
+
+def _outcome(metrics: Metrics) -> str:
+    if "test_accuracy" in metrics:
+        return f"test accuracy {metrics['test_accuracy']:.2%}"
+    metric = "" if metrics.get("test_metric") is None else f"  metric {metrics['test_metric']:#.4g}"
+    return f"test loss {metrics['test_loss']:#.4g}{metric}"

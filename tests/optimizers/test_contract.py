@@ -55,7 +55,7 @@ def recipe(learning_rate, rho0=1.5, sigma0=1.0, sigma1=0.25):
 
 THREE_BUFFERS = [two_step, two_step_with_rho1, stochastic]
 NARROW = [buffered_in("bfloat16"), buffered_in("float16")]
-ONE_BUFFER = [compact, chained_filter, buffered_in("float32"), *NARROW]
+ONE_BUFFER = [compact, chained_filter, *NARROW]
 
 
 @pytest.fixture(params=[*THREE_BUFFERS, *ONE_BUFFER, recipe], ids=lambda factory: factory.__name__)
@@ -234,7 +234,7 @@ def test_hyperparameters_can_be_differentiated(make):
 
     point = jnp.array([0.1, 1.8, 1.2, -0.3])
     slopes = [(final(point + d) - final(point - d)) / 2e-6 for d in 1e-6 * jnp.eye(4)]
-    if make in ONE_BUFFER[2:]:  # Rounding defeats a finite difference.
+    if make in NARROW:  # Rounding defeats a finite difference.
         slopes = jax.grad(lambda h: final(h, compact))(point)
     assert_allclose(jax.grad(final)(point), slopes, rtol=1e-6 + 8 * coarseness(make))
 

@@ -38,7 +38,7 @@ def fetch(filename: str, sha256: str) -> Path:
     finally:
         logger.setLevel(level)
     task = "replace the damaged cached copy of" if isinstance(cached, str) else "download"
-    raise UserError(f"Cannot {task} CIFAR-10: {problem}, or pass --data-dir with a local copy.")
+    raise UserError(f"Cannot {task} CIFAR-10: {problem}, or pass `data_dir` with a local copy.")
 
 
 def _sha256(path: str) -> str:

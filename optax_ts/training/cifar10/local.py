@@ -29,8 +29,8 @@ _ARCHIVE = re.compile(
 _DEPTH = 3
 
 _REMEDY = (
-    "point --data-dir at a complete cifar-10-batches-bin or cifar-10-batches-py folder or its "
-    "archive, or drop --data-dir and OPTAX_TS_DATA to download CIFAR-10"
+    "point `data_dir` at a complete cifar-10-batches-bin or cifar-10-batches-py folder or its "
+    "archive, or drop `data_dir` and OPTAX_TS_DATA to download CIFAR-10"
 )
 
 

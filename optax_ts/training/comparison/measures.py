@@ -1,7 +1,8 @@
 """From trials to figures: means, confidence intervals and paired differences."""
 
+import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -44,46 +45,106 @@ def difference(
 def roughness(trial: Trial) -> float | None:
     """Returns the root mean square of the second differences of the log validation loss.
 
-    A loss that changes by the same factor every epoch has 0, however steeply it falls or rises.
+    A loss that changes by the same factor every round has 0, however steeply it falls or rises.
     """
-    if trial.diverged or len(trial.validation_loss) < 3:
+    if trial.diverged or len(trial.validation_loss) < 3 or min(trial.validation_loss) < 0:
         return None
     bends = np.diff(np.log(np.maximum(trial.validation_loss, 1e-30)), n=2)
     return float(np.sqrt(np.mean(bends**2)))
 
 
+def by_length(trials: Sequence[Trial], full: int) -> dict[int, list[float]]:
+    """Returns each seed's final validation loss, for each length. Divergence gives infinity."""
+    losses: dict[int, list[float]] = {}
+    for trial in sorted(trials, key=lambda trial: trial.seed):
+        loss = math.inf if trial.diverged else trial.validation_loss[-1]
+        losses.setdefault(trial.steps or full, []).append(loss)
+    return losses
+
+
+def step_ratio(
+    ours: Mapping[int, Sequence[float]], rival: Mapping[int, Sequence[float]]
+) -> dict[str, Any]:
+    """Returns the rival's steps over ours to reach one loss, given the results of `by_length`.
+
+    That loss is the higher of the two final ones, and the other side's length for it is
+    interpolated between its finished runs. The ratio is only a `bound` if even the shortest of
+    those gets there. `low` and `high` are its range over single seeds.
+    """
+    lengths = sorted(ours, reverse=True)
+    table = np.array([[side[length] for length in lengths] for side in (ours, rival)])
+
+    def ratio(losses: np.ndarray) -> float:
+        losses = np.minimum(losses, 1e300)
+        losses = np.log(losses) if (losses > 0).all() else losses
+        ahead = int(losses[1, 0] < losses[0, 0])
+        # A longer run that does worse, as by overfitting, is not credited to a shorter one.
+        ladder, goal = np.maximum.accumulate(losses[ahead]), losses[1 - ahead, 0]
+        needed = (
+            np.exp(np.interp(goal, ladder, np.log(lengths))) if goal > ladder[0] else lengths[0]
+        )
+        return float((lengths[0] / needed) ** (-1 if ahead else 1))
+
+    value, seeds = ratio(table.mean(axis=2)), list(map(ratio, np.moveaxis(table, 2, 0)))
+    bound = math.isclose(max(value, 1 / value), lengths[0] / lengths[-1])
+    return {"ratio": value, "bound": bound, "low": min(seeds), "high": max(seeds)}
+
+
 def summarize(
-    grids: dict[str, list[Trial]],
+    tuned: dict[str, list[Trial]],
     finals: dict[str, list[Trial]],
     *,
-    steps_per_epoch: int,
-    chance: float,
+    round_steps: int,
+    total_steps: int,
+    figures: Sequence[str],
+    chance: float | None,
     target: float | None,
 ) -> dict[str, Any]:
-    """Returns the figures for each optimizer, and its differences from the first."""
+    """Returns each optimizer's figures, its differences from the first, and their ranking.
+
+    Args:
+        tuned: The trials of tuning.
+        finals: The runs on fresh seeds.
+        round_steps: The steps between two scores.
+        total_steps: The length of a run.
+        figures: The names of what the task reports beside the loss.
+        chance: The accuracy of guessing. If there is one, accuracy decides, and otherwise loss.
+        target: The validation accuracy, or else loss, to time.
+    """
+    sign = 1 if chance else -1  # That of the first part of a trial's merit.
     if target is None:
-        ends = [[max(trial.merit[0], 0) for trial in runs] for runs in finals.values()]
-        target = round(0.98 * max(map(statistics.fmean, ends)), 4)
+        ends = [[max(t.merit[0], 0) if chance else t.merit[0] for t in r] for r in finals.values()]
+        top = max(map(statistics.fmean, ends))
+        target = float(f"{sign * (top - 0.02 * abs(top)):.4g}") if math.isfinite(top) else None
     rows: dict[str, dict[str, Any]] = {}
     for name, runs in finals.items():
-        # Leaving out a run that diverged would flatter its optimizer.
-        accuracies = [chance if trial.diverged else trial.test_accuracy for trial in runs]
-        bends = [roughness(trial) for trial in runs]
-        reached = [t.seconds[:n] for t in runs if (n := _epochs_to_reach(t, target))]
-        best = tuning.best(grids[name])
+        by_seed = {
+            "test_loss": [t.test_loss for t in runs],
+            "roughness": list(map(roughness, runs)),
+        }
+        for figure in figures:
+            # Leaving out a run that diverged would flatter its optimizer.
+            by_seed[f"test_{figure}"] = [
+                chance if figure == "accuracy" and t.diverged else getattr(t, f"test_{figure}")
+                for t in runs
+            ]
+        reached = [t.seconds[:n] for t in runs if (n := _rounds_to_reach(t, target, sign))]
+        best = tuning.best(tuned[name]) if tuned[name] else None
+        score = None if best is None or best.diverged else sign * best.merit[0]
         rows[name] = {
-            "learning_rate": best.rate,
-            "tuned_validation_accuracy": None if best.diverged else best.merit[0],
-            "rate_on_edge": tuning.on_edge(grids[name]),
-            "tuning_trials": len(grids[name]),
-            "diverged_trials": sum(trial.diverged for trial in grids[name]),
+            "learning_rate": runs[0].rate,
+            "numbers": dict(runs[0].numbers),
+            f"tuned_validation_{'accuracy' if chance else 'loss'}": score,
+            "rate_on_edge": tuning.on_edge(tuned[name]),
+            "tuning_trials": len(tuned[name]),
+            "tuning_seconds": sum(sum(trial.seconds) for trial in tuned[name]),
+            "diverged_trials": sum(trial.diverged for trial in tuned[name]),
             "diverged_seeds": sum(trial.diverged for trial in runs),
-            "test_accuracy": estimate(accuracies),
-            "roughness": estimate(bends),
+            **{measure: estimate(values) for measure, values in by_seed.items()},
             "seeds_at_target": len(reached),
-            "steps_to_target": _mean([len(epochs) * steps_per_epoch for epochs in reached]),
-            "seconds_to_target": _mean([sum(epochs) for epochs in reached]),
-            "by_seed": {"test_accuracy": accuracies, "roughness": bends},
+            "steps_to_target": _mean([min(len(r) * round_steps, total_steps) for r in reached]),
+            "seconds_to_target": _mean([sum(rounds) for rounds in reached]),
+            "by_seed": by_seed,
         }
     reference, *rivals = rows
     for name in rivals:
@@ -91,12 +152,42 @@ def summarize(
             measure: difference(values, rows[reference]["by_seed"][measure])
             for measure, values in rows[name]["by_seed"].items()
         }
-    return {"reference": reference, "target": target, "optimizers": rows}
+    measure = "test_accuracy" if chance else "test_loss"
+    means = {
+        name: (row[measure] or {"mean": -sign * math.inf})["mean"] for name, row in rows.items()
+    }
+    ranking = sorted(rows, key=lambda name: -sign * means[name])
+    return {
+        "reference": reference,
+        "target": target,
+        "measure": measure,
+        "ranking": ranking,
+        "conclusion": _conclusion(rows, ranking, measure),
+        "optimizers": rows,
+    }
 
 
-def _epochs_to_reach(trial: Trial, target: float) -> int | None:
-    accuracies = enumerate(trial.validation_accuracy, start=1)
-    return next((epoch for epoch, accuracy in accuracies if accuracy >= target), None)
+def _conclusion(rows: dict[str, dict[str, Any]], ranking: list[str], measure: str) -> str:
+    """Names the winner, and those that it cannot be told from."""
+    winner, *rest = ranking
+    seeds = rows[winner]["by_seed"][measure]
+    if rows[winner]["diverged_seeds"] == len(seeds) or not rows[winner][measure]:
+        return "No optimizer learned anything: the best of them diverged on every seed."
+    mean = rows[winner][measure]["mean"]
+    figure = f"accuracy of {mean:.2%}" if measure == "test_accuracy" else f"loss of {mean:.4g}"
+    if not rest:
+        return f"{winner} reaches a test {figure}."
+    gaps = {name: difference(seeds, rows[name]["by_seed"][measure]) for name in rest}
+    level = [name for name, gap in gaps.items() if not gap or gap["verdict"] == "within noise"]
+    lead = (
+        f"but its lead over {', '.join(level)} is within noise" if level else "by more than noise"
+    )
+    return f"{winner} wins with a test {figure}, {lead}."
+
+
+def _rounds_to_reach(trial: Trial, target: float | None, sign: int) -> int | None:
+    values = enumerate(trial.validation_accuracy if sign > 0 else trial.validation_loss, start=1)
+    return next((n for n, x in values if target is not None and sign * x >= sign * target), None)
 
 
 def _mean(values: list[float]) -> float | None:

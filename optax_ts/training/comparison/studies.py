@@ -8,9 +8,10 @@ import optax
 from jax.typing import ArrayLike
 
 import optax_ts
+from optax_ts.training import catalogue, optimizers
+from optax_ts.training.checks import choose
 from optax_ts.training.comparison import measures
-from optax_ts.training.comparison.protocol import Contender
-from optax_ts.training.optimizers import OPTIMIZERS, Factory, Rates, RunLength, algorithm2, halving
+from optax_ts.training.optimizers import Contender, Factory, RunLength, algorithm2, halving
 
 # The options of each network's comparison.
 _FULL: dict[str, Any] = {"trials": 5, "seeds": 5}
@@ -29,13 +30,6 @@ SIZES: dict[tuple[str, str], dict[str, dict[str, Any]]] = {
     ("causes", "full"): {"small-cnn": _FULL | {"epochs": 150}},
     ("causes", "reduced"): {"small-cnn": {"trials": 4, "seeds": 5, "epochs": 4, "width": 0.5}},
 }
-# Apart from the default rates, so that a stored study still resumes after those change.
-_CENTRES = {
-    "small-cnn": Rates(0.15, 1e-2),
-    "alexnet": Rates(0.02, 1e-3),
-    "vgg16": Rates(0.02, 1e-3),
-    "efficientnetv2": Rates(0.02, 1e-3),
-}
 # The good rates of these networks are roughly known, so the grids can be finer than by default.
 SPACING = 2.0
 # "Slightly better" is read as by at most one point of accuracy.
@@ -46,11 +40,13 @@ _algorithm2 = functools.partial(algorithm2, rho0=1.9, sigma0=1.0, sigma0_end=1.5
 
 def contenders(study: str, model: str) -> dict[str, Contender]:
     """Returns the study's optimizers, with Algorithm 2 first."""
-    plain, adaptive = _CENTRES[model]
+    rates = {name: m.study_rates for name, m in catalogue.MODELS.items() if m.study_rates}
+    plain, adaptive = rates[choose("model", model, rates)]
     if study == "causes":
         return _causes(plain)
     entries = {"algorithm 2": Contender(_algorithm2, plain)}
-    entries |= {name: Contender(OPTIMIZERS[name].build, plain) for name in ("momentum", "nesterov")}
+    entries["momentum"] = Contender(halving(optimizers.heavy_ball), plain)
+    entries["nesterov"] = Contender(halving(optimizers.nesterov), plain)
     # A large epsilon shortens the steps, so its grid lies higher.
     for label, eps, rate in ("1e-3", 1e-3, 2 * adaptive), ("1e-8", 1e-8, adaptive):
         for schedule in halving, tenth:

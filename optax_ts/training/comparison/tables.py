@@ -2,24 +2,50 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rich import box
-from rich.console import Group
-from rich.table import Table
+from rich.console import Console, Group
+from rich.table import Column, Table
 from rich.text import Text
 
 from optax_ts.training.comparison.trials import Trial
 
 
+def console(*, quiet: bool = False) -> Console:
+    """Returns a console that prints names as they are."""
+    return Console(markup=False, emoji=False, highlight=False, force_jupyter=False, quiet=quiet)
+
+
+def setting(rate: float | None, numbers: Mapping[str, float]) -> str:
+    """Describes the numbers that tuning chose."""
+    named = {"rate": rate, **numbers}
+    return "untuned" if rate is None else ", ".join(f"{k} {v:g}" for k, v in named.items())
+
+
 def line(trial: Trial) -> str:
     """Describes a finished trial."""
-    start = f"{trial.optimizer}, rate {trial.rate:g}, seed {trial.seed}:"
+    length = f", {trial.steps} steps" if trial.steps else ""
+    start = f"{trial.optimizer}, {setting(trial.rate, trial.numbers)}{length}, seed {trial.seed}:"
     if trial.diverged:
-        return f"{start} diverged in epoch {len(trial.seconds) + 1}"
-    test = "" if trial.test_accuracy is None else f", test {trial.test_accuracy:.2%}"
-    return f"{start} validation {trial.validation_accuracy[-1]:.2%}{test}"
+        return f"{start} diverged"
+    if trial.validation_accuracy:
+        test = "" if trial.test_accuracy is None else f", test {trial.test_accuracy:.2%}"
+        return f"{start} validation {trial.validation_accuracy[-1]:.2%}{test}"
+    test = "" if trial.test_loss is None else f", test loss {trial.test_loss:g}"
+    return f"{start} validation loss {trial.validation_loss[-1]:g}{test}"
+
+
+def times(ratio: dict[str, Any]) -> str:
+    """Writes a ratio of steps, with its range over the seeds."""
+    side = "" if not ratio["bound"] else "≥ " if ratio["ratio"] > 1 else "≤ "
+    return f"{side}{ratio['ratio']:.2f} ({ratio['low']:.2f}-{ratio['high']:.2f})"
+
+
+def table(*columns: str) -> Table:
+    """Returns a table that never cuts a name or a figure short."""
+    return Table(*(Column(name, overflow="fold") for name in columns), box=box.SIMPLE_HEAD)
 
 
 def plus_minus(estimate: dict[str, Any] | None, scale: float = 1, style: str = ".2f") -> str:
@@ -31,49 +57,58 @@ def plus_minus(estimate: dict[str, Any] | None, scale: float = 1, style: str = "
 
 
 def terminal(summary: dict[str, Any]) -> Group:
-    """Returns two tables that each fit 80 columns, and any warnings."""
+    """Returns the tables, best optimizer first, then any warnings and the conclusion."""
     seeds, reference = summary["settings"]["seeds"], summary["reference"]
-    quality = Table("optimizer", "rate", "test %", "difference", "", box=box.SIMPLE_HEAD)
-    cost = Table(
-        "optimizer", "steps", "seconds", "seeds", "state kB", "roughness", box=box.SIMPLE_HEAD
-    )
+    measure, target, rows = summary["measure"], summary["target"], summary["optimizers"]
+    accuracy = measure == "test_accuracy"
+    scale, style, title = (100, ".2f", "test %") if accuracy else (1, ".3g", "test loss")
+    metric = ["metric"] * ("test_metric" in rows[reference])
+    quality = table("optimizer", title, "difference", "", *metric)
+    cost = table("optimizer", "steps", "seconds", "seeds", "state kB", "roughness")
+    search = table("optimizer", "trials", "seconds", "tuned to")
+    ratios = table("optimizer", "its steps over the first's, to the same loss")
     notes = [
         f"Means over {seeds} seeds, with 95% intervals.",
         f"Differences are from {reference}, paired by seed.",
-        f"Steps and seconds are to {summary['target']:.1%} on validation, where it was reached.",
     ]
-    for name, row in summary["optimizers"].items():
-        gap = row.get("minus_reference", {}).get("test_accuracy")
+    if target is not None:
+        goal = f"{target:.1%}" if accuracy else f"a loss of {target:g}"
+        notes.append(f"Steps and seconds are to {goal} on validation, where it was reached.")
+    for name in summary["ranking"]:
+        row, label = rows[name], Text(name)
+        gap, reached = row.get("minus_reference", {}).get(measure), row["seeds_at_target"]
         quality.add_row(
-            Text(name),
-            f"{row['learning_rate']:g}",
-            plus_minus(row["test_accuracy"], 100),
-            plus_minus(gap, 100, "+.2f"),
+            label,
+            plus_minus(row[measure], scale, style),
+            plus_minus(gap, scale, f"+{style}"),
             gap["verdict"] if gap else "",
+            *(plus_minus(row["test_metric"], style=".3g") for _ in metric),
         )
-        reached = row["seeds_at_target"]
         cost.add_row(
-            Text(name),
+            label,
             f"{row['steps_to_target']:,.0f}" if reached else "-",
             f"{row['seconds_to_target']:.2f}" if reached else "-",
             f"{reached}/{seeds}",
             f"{row['state_bytes'] / 1000:,.0f}",
             plus_minus(row["roughness"], style=".3f"),
         )
+        chosen = Text(setting(row["learning_rate"], row["numbers"]))
+        search.add_row(label, str(row["tuning_trials"]), f"{row['tuning_seconds']:.1f}", chosen)
+        if "step_ratio" in row:
+            ratios.add_row(label, times(row["step_ratio"]))
         if row["rate_on_edge"]:
             notes.append(f"The best rate of {name} is still on the edge of its grid.")
-        if row["diverged_seeds"]:
-            notes.append(
-                f"{name} diverged on {row['diverged_seeds']} seeds, which count as guessing."
-            )
-    return Group(quality, cost, *map(Text, notes))
+        if count := row["diverged_seeds"]:
+            notes.append(f"{name} diverged on {count} seeds, which count as if untrained.")
+    shown = [part for part in (quality, cost, search, ratios) if part.row_count]
+    return Group(*shown, *map(Text, [*notes, summary["conclusion"]]))
 
 
 def spreadsheet(summary: dict[str, Any]) -> bytes:
-    """Returns CSV with a row for each optimizer."""
+    """Returns CSV with a row for each optimizer, best first."""
     rows = [
-        {"optimizer": _as_text(name), **dict(_flatten(row))}
-        for name, row in summary["optimizers"].items()
+        {"optimizer": _as_text(name), **dict(_flatten(summary["optimizers"][name]))}
+        for name in summary["ranking"]
     ]
     text = io.StringIO()
     writer = csv.DictWriter(

@@ -1,24 +1,23 @@
 """Running trials, with one compilation for each optimizer, and keeping them as they end."""
 
-import functools
 import json
 import math
-import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from optax_ts.training import checkpoints, folder
-from optax_ts.training.data import Examples
+from optax_ts.training.engine import Engine, Loop, Program, Setting
 from optax_ts.training.errors import UserError
-from optax_ts.training.learner import Learner, State, variables
-from optax_ts.training.optimizers import Factory, RunLength
+from optax_ts.training.learner import State
+from optax_ts.training.optimizers import Contender
+
+# How far a trial's training losses may move under other libraries, as a share of the first,
+_REPLAY_TOLERANCE = 0.05
+_REPLAY_SECONDS = 5  # and how much of the trial is run again to see.
 
 
 class OutOfTime(Exception):
@@ -26,193 +25,266 @@ class OutOfTime(Exception):
 
 
 class Trial(NamedTuple):
-    """One run. Each list has an entry for every finished epoch."""
+    """One run. Each sequence has an entry for every finished round, if the task has that figure."""
 
     optimizer: str
-    rate: float
+    rate: float | None
     seed: int
-    train_loss: list[float]
-    validation_loss: list[float]
-    validation_accuracy: list[float]
-    seconds: list[float]
+    train_loss: Sequence[float] = ()
+    validation_loss: Sequence[float] = ()
+    validation_accuracy: Sequence[float] = ()
+    seconds: Sequence[float] = ()
     diverged: bool = False
     test_accuracy: float | None = None
+    numbers: Mapping[str, float] = {}  # What was tuned beside the rate.
+    steps: int | None = None  # Of a run that is shorter than the others.
+    test_loss: float | None = None
+    validation_metric: Sequence[float] = ()
+    test_metric: float | None = None
 
     @property
-    def merit(self) -> tuple[float, float]:
-        """What tuning maximises: the last validation accuracy, with the loss to break ties."""
+    def key(self) -> tuple:
+        """All that was decided before the run."""
+        return self.optimizer, self.rate, self.seed, tuple(sorted(self.numbers.items())), self.steps
+
+    @property
+    def merit(self) -> tuple[float, ...]:
+        """What tuning maximises: a classifier's last validation accuracy, then the lower loss."""
         if self.diverged:
             return -math.inf, -math.inf
-        return self.validation_accuracy[-1], -self.validation_loss[-1]
+        return *self.validation_accuracy[-1:], -self.validation_loss[-1]
 
-    def extended(self, *epoch: float) -> "Trial":
-        """Adds an epoch's value to each list, or records that a loss was not finite."""
-        if self.diverged or not np.isfinite(epoch).all():
+    def extended(self, metrics: dict[str, Any]) -> "Trial":
+        """Adds a round's value to each sequence, or records that a loss was not finite."""
+        if self.diverged or not np.isfinite([metrics["train_loss"], metrics["test_loss"]]).all():
             return self._replace(diverged=True)
-        lists: Any = [
-            [*old, float(f"{new:.5g}")] for old, new in zip(self[3:7], epoch, strict=True)
-        ]
-        return Trial(*self[:3], *lists)
+        renamed = {k.replace("test_", "validation_"): v for k, v in metrics.items()}
+        renamed["seconds"] = metrics["train_seconds"]
+        longer: dict[str, Any] = {
+            name: [*getattr(self, name), _tidy(value)]
+            for name, value in renamed.items()
+            if name in self._fields
+        }
+        return self._replace(**longer)
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns the fields, less those that this kind of trial never fills."""
+        return {
+            name: value
+            for name, value in self._asdict().items()
+            if name in self._fields[:9] or value not in (None, (), [], {})
+        }
+
+
+def _tidy(value: float) -> float | None:
+    return float(f"{value:.5g}") if math.isfinite(value) else None
+
+
+def read(path: Path) -> list[Trial]:
+    """Returns the trials in a file of JSON lines."""
+    trials = []
+    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], start=1):
+        try:
+            if line.strip():
+                trial = Trial(**json.loads(line))
+                hash((trial.key, trial.merit))
+                trials.append(trial)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise UserError(
+                f"Line {number} of {path} is damaged. Delete it, and that trial will be run again."
+            ) from error
+    return trials
+
+
+def write(path: Path, trials: Sequence[Trial]) -> None:
+    """Undoes `read`."""
+    folder.write(path, "".join(json.dumps(trial.as_json()) + "\n" for trial in trials).encode())
 
 
 class Runner:
-    """Runs the trials of one task. A trial that `out` holds is read and not run again.
+    """Runs the trials of some optimizers on one engine, and never one that `out` holds already.
 
-    `lanes` trials run at once under `vmap`, so every array of a state has that leading axis.
+    Args:
+        engine: The task's engine.
+        contenders: The optimizers, by name.
+        validation: The data to score after every round.
+        deadline: Pause after the first round that ends after this time of `time.monotonic`.
     """
 
     def __init__(
         self,
-        make_model: Callable[[int], nnx.Module],
-        learner: Learner,
-        length: RunLength,
-        train: Examples,
-        validation: Examples,
-        *,
-        lanes: int = 1,
-        out: Path | None = None,
+        engine: Engine,
+        contenders: Mapping[str, Contender],
+        validation: Any,
         deadline: float = math.inf,
     ) -> None:
-        self._learner, self._length, self._lanes = learner, length, lanes
-        self._out, self._deadline = out, deadline
-        self._train, self._validation = jax.device_put((train, validation))
-        self._variables = functools.lru_cache(lanes + 1)(lambda seed: variables(make_model(seed)))
-        self._programs: dict[tuple[str, float | None], tuple[Callable, Callable]] = {}
-        self._shuffle = jax.jit(self._across(learner.shuffle))
-        self._score = jax.jit(self._across(learner.score, shared=1))
-        self._done = {trial[:3]: trial for trial in _read(out)}
+        self._engine, self.contenders, self._deadline = engine, contenders, deadline
+        self.validation, self._length = engine.place(validation), engine.learner.length
+        self._programs: dict[tuple, Program] = {}
+        self._compiled_in: dict[str, tuple[str, ...]] = {}
+        self._out: Path | None = None
+        self._done: dict[tuple, Trial] = {}
+        self._paused: checkpoints.Checkpoint | None = None
 
-    def run(
-        self, name: str, build: Factory, jobs: list[tuple[float, int]], test: Examples | None = None
-    ) -> Iterator[Trial]:
-        """Yields a trial for each (rate, seed). Only with `test` do they see a test set."""
-        keys = [(name, rate, seed) for rate, seed in jobs]
-        traceable = (name, None) in self._programs or _takes_a_traced_rate(build, self._length)
-        for key in keys:
-            if key not in self._done:
-                fixed = None if traceable else key[1]
-                waiting = [job for job in keys if job not in self._done and fixed in (None, job[1])]
-                group = [Trial(*job, [], [], [], []) for job in waiting[: self._lanes]]
-                self._keep(self._run(group, build, fixed, test))
-            yield self._done[key]
+    def first(self, name: str, seed: int) -> Trial:
+        """Returns the trial that an optimizer's tuning is centred on."""
+        _, rate, choices = self.contenders[name]
+        return Trial(name, rate, seed, numbers={key: values[0] for key, values in choices.items()})
 
-    def _run(
-        self, trials: list[Trial], build: Factory, fixed: float | None, test: Examples | None
-    ) -> list[Trial]:
-        """Runs trials at once. A `fixed` rate, which they then share, is compiled in."""
-        filled = trials + trials[-1:] * (self._lanes - len(trials))
-        rates = np.array([trial.rate for trial in filled], np.float32)
-        seeds = np.array([trial.seed for trial in filled], np.int32)
-        weights = [self._variables(trial.seed) for trial in filled]
-        if (key := (trials[0].optimizer, fixed)) not in self._programs:
-            at_rate = build if fixed is None else lambda _, length: build(fixed, length)
-            self._programs[key] = self._compile(at_rate, rates, weights, seeds)
-        start, epoch = self._programs[key]
-        trials, state = self._unpause(trials, start(rates, weights, seeds))
+    def fingerprints(self, seed: int, test: Any = None) -> dict[str, str]:
+        """Returns a hash of each optimizer's whole program, with that of a test sampler."""
+        scored = [self.validation, *([test] if callable(test) else [])]
+        firsts = (self.first(name, seed) for name in self.contenders)
+        return {
+            t.optimizer: self.program(t).fingerprint(self._setting(t), seed, *scored)
+            for t in firsts
+        }
 
-        while any(len(t.seconds) < self._length.epochs and not t.diverged for t in trials):
-            order = self._shuffle(state.key, state.step)
-            begun = time.perf_counter()
-            state = epoch(rates, state, order, self._train)
-            train_losses = np.array(state.losses, np.float64).mean(axis=1)
-            seconds = (time.perf_counter() - begun) / self._lanes
-            losses, hits = jax.device_get(self._score(state.params, state.others, self._validation))
-            trials = [
-                trial.extended(
-                    train_losses[i], losses[i], int(hits[i]) / self._validation.size, seconds
-                )
-                for i, trial in enumerate(trials)
-            ]
+    def keep_in(self, out: Path, *, replay: bool) -> None:
+        """Takes up the trials in a claimed folder, and keeps new ones there.
+
+        Args:
+            out: The folder.
+            replay: Whether to check each optimizer by repeating its best trial, or the start of it.
+                That is for when the fingerprints cannot say, as under other libraries.
+        """
+        self._done = {trial.key: trial for trial in read(out / "trials.jsonl")}
+        try:
+            self._paused = checkpoints.restore(out)
+        except checkpoints.Damaged:  # It held part of a trial, which can be run again.
+            checkpoints.discard(out)
+        stored = [t for t in (*self._done.values(), *self._paused_trials()) if not t.diverged]
+        for name in self.contenders if replay else ():
+            if own := [trial for trial in stored if trial.optimizer == name]:
+                self._replay(max(own, key=lambda trial: trial.merit), out)
+        self._out = out
+
+    def run(self, trials: Sequence[Trial], test: Any = None) -> Iterator[Trial]:
+        """Yields one optimizer's trials, finished. Only with `test` do they see test data."""
+        for trial in trials:
+            if trial.key not in self._done:
+                program = self.program(trial)
+                alike = [
+                    other
+                    for other in trials
+                    if other.key not in self._done and self._shares(other, trial)
+                ]
+                self._keep(self._run(alike[: self._engine.lanes], program, test))
+            yield self._done[trial.key]
+
+    def program(self, trial: Trial) -> Program:
+        """Returns a trial's program, with as little of its setting compiled in as will trace."""
+        name, setting = trial.optimizer, self._setting(trial)
+        least = () if self._length.epochs == 1 else ("steps",)
+        singles = [(*least, key) for key in ("steps", *trial.numbers) if key not in least]
+        attempts = [least, *singles, tuple(setting)]
+        if name in self._compiled_in:
+            attempts = [self._compiled_in[name]]
+        for names in attempts:
+            fixed = {key: setting[key] for key in names}
+            try:
+                if (key := (name, *fixed.items())) not in self._programs:
+                    self._programs[key] = self._trace(name, setting, fixed, trial.seed)
+                break
+            except Exception as error:  # Plain Python fails on a tracer in many ways.
+                if names is attempts[-1] or isinstance(error, UserError):
+                    raise
+        self._compiled_in[name] = names
+        return self._programs[key]
+
+    def _trace(self, name: str, setting: Setting, fixed: Setting, seed: int) -> Program:
+        def optimizer_at(traced: Setting) -> Any:
+            numbers, run = {**traced, **fixed}, self._length
+            steps = numbers.pop("steps")
+            if run.epochs == 1:
+                run = run._replace(steps_per_epoch=steps)
+            elif steps != run.total_steps:
+                run = run._replace(epochs=steps / run.steps_per_epoch)
+            return self.contenders[name].build(numbers.pop("learning_rate", None), run, **numbers)
+
+        free = {key: value for key, value in setting.items() if key not in fixed}
+        return Program(self._engine, optimizer_at, free, seed)
+
+    def _setting(self, trial: Trial) -> Setting:
+        rate = {} if trial.rate is None else {"learning_rate": trial.rate}
+        return {**rate, **trial.numbers, "steps": trial.steps or self._length.total_steps}
+
+    def _shares(self, one: Trial, other: Trial) -> bool:
+        """Says whether two trials can run at once."""
+        left, right = self._setting(one), self._setting(other)
+        return all(left[key] == right[key] for key in ("steps", *self._compiled_in[one.optimizer]))
+
+    def _run(self, trials: list[Trial], program: Program, test: Any) -> list[Trial]:
+        settings, seeds = [self._setting(t) for t in trials], [t.seed for t in trials]
+        state = program.start(settings, seeds)
+        if self._paused and [t.key for t in self._paused_trials()] == [t.key for t in trials]:
+            trials, state = self._paused_trials(), self._unpaused(self._paused.arrays, state)
+        loop = Loop(program, state, settings[0]["steps"])
+        while not (loop.finished or all(trial.diverged for trial in trials)):
+            trials = self._round(loop, trials)
             if time.monotonic() > self._deadline:
-                self._pause(trials, state)
+                self._pause(trials, loop)
         if test is None:
             return trials
-        _, hits = jax.device_get(self._score(state.params, state.others, test))
-        return [
-            trial if trial.diverged else trial._replace(test_accuracy=int(hits[i]) / test.size)
-            for i, trial in enumerate(trials)
-        ]
 
-    def _compile(
-        self, build: Factory, rates: Any, weights: Any, seeds: Any
-    ) -> tuple[Callable, Callable]:
-        """Returns the start of a trial and one epoch, both for any rate and seed."""
-        learner, length = self._learner, self._length
+        scores = self._engine.score(loop.state, test)
+        finite = np.isfinite(scores["test_loss"])
+        lost = [trial.diverged or not finite[lane] for lane, trial in enumerate(trials)]
+        # Such a run counts as the model that it started from.
+        untrained = any(lost) and self._engine.score(program.start(settings, seeds), test)
+        for lane, trial in enumerate(trials):
+            found = (untrained if untrained and lost[lane] else scores).items()
+            results: Any = {k: float(x[lane]) if np.isfinite(x[lane]) else None for k, x in found}
+            trials[lane] = trial._replace(diverged=lost[lane], **results)
+        return trials
 
-        def start(rate: jax.Array, weights: Any, seed: jax.Array) -> State:
-            params, others = weights
-            return learner.start(build(rate, length), params, others, seed)
+    def _round(self, loop: Loop, trials: list[Trial]) -> list[Trial]:
+        for _ in loop.steps([self._setting(trial) for trial in trials]):
+            pass
+        return list(map(Trial.extended, trials, loop.end_round(self.validation)))
 
-        def epoch(rate: jax.Array, state: State, order: jax.Array, train: Examples) -> State:
-            step = functools.partial(learner.step, build(rate, length), train=train, order=order)
-            return jax.lax.fori_loop(0, length.steps_per_epoch, lambda _, s: step(s), state)
-
-        @jax.jit
-        def starts(rates: jax.Array, weights: list, seeds: jax.Array) -> State:
-            return self._across(start)(
-                rates, jax.tree.map(lambda *x: jnp.stack(x), *weights), seeds
+    def _replay(self, stored: Trial, out: Path) -> None:
+        fresh = Trial(*stored[:3], numbers=stored.numbers, steps=stored.steps)
+        program, setting = self.program(fresh), self._setting(fresh)
+        loop = Loop(program, program.start([setting], [fresh.seed]), setting["steps"])
+        rounds = len(stored.train_loss)
+        while (
+            not fresh.diverged
+            and len(fresh.seconds) < rounds
+            and sum(fresh.seconds) < _REPLAY_SECONDS
+        ):
+            (fresh,) = self._round(loop, [fresh])
+        # Late rounds are at the mercy of rounding, so they are judged on the scale of the first.
+        gaps = [abs(a - b) for a, b in zip(stored.train_loss, fresh.train_loss, strict=False)]
+        if fresh.diverged or max(gaps) > _REPLAY_TOLERANCE * abs(stored.train_loss[0]):
+            raise UserError(
+                f"{out} holds a different run: a stored trial of {stored.optimizer} now has other "
+                "losses, so the task or that optimizer has changed. Choose another `out`."
             )
 
-        state = starts(rates, weights, seeds)
-        order = self._shuffle(state.key, state.step)
-        epochs = jax.jit(self._across(epoch, shared=1), donate_argnums=1)
-        return starts, epochs.lower(rates, state, order, self._train).compile()
-
-    def _across(self, function: Callable, shared: int = 0) -> Callable:
-        """Maps a function over the lanes. Its last `shared` arguments are the same for all."""
-
-        def mapped(*arguments: Any) -> Any:
-            own, common = arguments[: len(arguments) - shared], arguments[len(arguments) - shared :]
-            if self._lanes > 1:
-                return jax.vmap(lambda *lane: function(*lane, *common))(*own)
-            # Even for one lane, vmap would turn every product into a slower, batched one.
-            result = function(*jax.tree.map(lambda x: x[0], own), *common)
-            return jax.tree.map(lambda x: x[None], result)
-
-        return mapped
-
     def _keep(self, trials: list[Trial]) -> None:
-        self._done |= {trial[:3]: trial for trial in trials}
+        self._done |= {trial.key: trial for trial in trials}
         if self._out is not None:
-            lines = (json.dumps(trial._asdict()) + "\n" for trial in self._done.values())
-            folder.write(self._out / "trials.jsonl", "".join(lines).encode())
-            shutil.rmtree(self._out / "checkpoints", ignore_errors=True)
+            write(self._out / "trials.jsonl", list(self._done.values()))
+            checkpoints.discard(self._out)
 
-    def _pause(self, trials: list[Trial], state: State) -> None:
+    def _pause(self, trials: list[Trial], loop: Loop) -> None:
         assert self._out is not None
-        progress = {"trials": [trial._asdict() for trial in trials]}
+        progress = {"trials": [trial.as_json() for trial in trials]}
         # Each pause needs a higher number than the one before.
-        number = len(self._done) * self._length.total_steps + int(np.array(state.step)[0])
-        checkpoints.save(
-            self._out, number, checkpoints.Checkpoint(checkpoints.to_arrays(state), progress)
-        )
+        number = len(self._done) * self._length.total_steps + loop.step
+        content = checkpoints.Checkpoint(checkpoints.to_arrays(loop.state), progress)
+        checkpoints.save(self._out, number, content)
         raise OutOfTime
 
-    def _unpause(self, trials: list[Trial], state: State) -> tuple[list[Trial], State]:
-        if self._out is None or not (self._out / "checkpoints").exists():
-            return trials, state
-        if saved := checkpoints.restore(self._out):
-            paused = [Trial(**fields) for fields in saved.progress["trials"]]
-            if [trial[:3] for trial in paused] == [trial[:3] for trial in trials]:
-                return paused, jax.device_put(checkpoints.from_arrays(saved.arrays, state))
-        return trials, state
+    def _paused_trials(self) -> list[Trial]:
+        return (
+            [Trial(**fields) for fields in self._paused.progress["trials"]] if self._paused else []
+        )
 
-
-def _takes_a_traced_rate(build: Factory, length: RunLength) -> bool:
-    """Says no to a factory that branches on its rate, as `warmup_cosine_decay_schedule` does."""
-    try:
-        jax.eval_shape(lambda rate: build(rate, length) and None, 1.0)
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
-        return False
-    return True
-
-
-def _read(out: Path | None) -> list[Trial]:
-    if out is None or not (path := out / "trials.jsonl").exists():
-        return []
-    try:
-        return [
-            Trial(**json.loads(line)) for line in path.read_bytes().splitlines() if line.strip()
-        ]
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is damaged ({error}). Delete the broken line.") from error
+    def _unpaused(self, arrays: dict[str, np.ndarray], like: State) -> State:
+        # Format 1 gave a single run an axis of lanes too, and filled spare lanes up to `trials`.
+        if arrays["step"].shape != like.step.shape:
+            lanes = slice(self._engine.lanes) if like.step.shape else 0
+            arrays = {name: array[lanes] for name, array in arrays.items()}
+        return checkpoints.from_arrays(arrays, like)

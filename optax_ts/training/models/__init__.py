@@ -4,15 +4,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from optax_ts.training.catalogue import MODELS
+from optax_ts.training.checks import choose
+from optax_ts.training.errors import UserError
 from optax_ts.training.models.alexnet import AlexNet
 from optax_ts.training.models.efficientnet import EfficientNetV2
+from optax_ts.training.models.layers import ImageClassifier
 from optax_ts.training.models.small import MLP, SmallCNN
 from optax_ts.training.models.vgg import VGG16
 
-__all__ = ["MLP", "VGG16", "AlexNet", "EfficientNetV2", "SmallCNN", "build"]
-
-_FOR_ANY_IMAGE = {"mlp": MLP, "small-cnn": SmallCNN}
-_FOR_32_BY_32 = {"alexnet": AlexNet, "vgg16": VGG16, "efficientnetv2": EfficientNetV2}
+__all__ = ["MLP", "VGG16", "AlexNet", "EfficientNetV2", "ImageClassifier", "SmallCNN", "build"]
 
 
 def build(
@@ -23,14 +24,16 @@ def build(
     dtype: DTypeLike = jnp.float32,
     pretrained: bool = False,
     seed: int = 0,
-) -> nnx.Module:
-    """Returns the ten-class network that `--model` calls `name`."""
-    rngs = nnx.Rngs(seed)
-    if name in _FOR_ANY_IMAGE:
-        return _FOR_ANY_IMAGE[name](
-            10, image_shape=image_shape, width=width, dtype=dtype, rngs=rngs
-        )
-    model = _FOR_32_BY_32[name](10, width=width, dtype=dtype, rngs=rngs)
+    num_classes: int = 10,
+) -> ImageClassifier:
+    """Returns the network that the option `model` calls `name`."""
+    facts = MODELS[choose("model", name, MODELS)]
+    if facts.image_shape not in (None, tuple(image_shape)):
+        raise UserError(f"`model={name}` needs 32 x 32 colour images, and these are {image_shape}.")
+    shape = {} if facts.image_shape else {"image_shape": image_shape}
+    model = globals()[facts.class_name](
+        num_classes, width=width, dtype=dtype, rngs=nnx.Rngs(seed), **shape
+    )
     if pretrained and isinstance(model, EfficientNetV2):
         from optax_ts.training.models.pretrained import load_efficientnetv2
 

@@ -12,7 +12,7 @@ from optax_ts.training.models import layers
 _POOLED = (True, True, False, False, True)
 
 
-class AlexNet(nnx.Module):
+class AlexNet(layers.ImageClassifier):
     """Five 3 x 3 convolutions, the first at stride 2, then three dense layers with dropout.
 
     Args:
@@ -42,7 +42,7 @@ class AlexNet(nnx.Module):
         )
         self.head = layers.classifier(hidden, num_classes, rngs=rngs)
 
-    def __call__(self, images: jax.Array) -> jax.Array:
+    def logits(self, images: jax.Array) -> jax.Array:
         x = images
         for conv, pooled in zip(self.convs, _POOLED, strict=True):
             x = conv(x)

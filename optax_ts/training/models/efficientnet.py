@@ -116,7 +116,7 @@ class _Block(nnx.Module):
         return x + y if self.skip else y
 
 
-class EfficientNetV2(nnx.Module):
+class EfficientNetV2(layers.ImageClassifier):
     """EfficientNetV2-B0 with dropout before the head, for images of any size.
 
     Args:
@@ -149,7 +149,7 @@ class EfficientNetV2(nnx.Module):
         self.dropout = nnx.Dropout(0.2, rngs=rngs)
         self.head = layers.classifier(hidden, num_classes, rngs=rngs)
 
-    def __call__(self, images: jax.Array) -> jax.Array:
+    def logits(self, images: jax.Array) -> jax.Array:
         x = self.stem(images / np.array(_IMAGENET_STD, np.float32).reshape(1, 1, 1, 3))
         for stage in self.stages:
             for block in stage:

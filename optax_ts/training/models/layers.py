@@ -1,7 +1,7 @@
 """The blocks that the networks share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,33 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from optax_ts.training.conv import conv_general_dilated
+from optax_ts.training.errors import UserError
+
+
+class ImageClassifier(nnx.Module):
+    """Maps a batch of images to logits. Floats are taken to be scaled and centred already.
+
+    Attributes:
+        pixels: Returns the scale and the mean that integer images are prepared with. `load_model`
+            sets it to those of the run.
+    """
+
+    pixels: Callable[[], tuple[Any, Any]] | None = None
+
+    def __call__(self, images: Any) -> jax.Array:
+        if not jnp.issubdtype(images.dtype, jnp.floating):
+            if self.pixels is None:
+                raise UserError(
+                    f"The images are {images.dtype}, and only a network from load_model knows how "
+                    "to prepare those. Scale them to [0, 1] and subtract the training set's mean."
+                )
+            scale, mean = self.pixels()
+            images = jnp.asarray(images, jnp.float32) * scale - mean
+        return self.logits(images)
+
+    def logits(self, images: jax.Array) -> jax.Array:
+        """Returns the logits of prepared images."""
+        raise NotImplementedError
 
 
 def scaled(features: int, width: float) -> int:

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from optax_ts.training.errors import UserError
 from optax_ts.training.models import layers
 
 
-class MLP(nnx.Module):
+class MLP(layers.ImageClassifier):
     """Two hidden layers of 128 units."""
 
     def __init__(
@@ -27,12 +28,12 @@ class MLP(nnx.Module):
         self.second = layers.dense(units, units, dtype=dtype, rngs=rngs)
         self.head = layers.classifier(units, num_classes, rngs=rngs)
 
-    def __call__(self, images: jax.Array) -> jax.Array:
+    def logits(self, images: jax.Array) -> jax.Array:
         x = nnx.relu(self.first(jax.lax.collapse(images, 1)))
         return self.head(nnx.relu(self.second(x)))
 
 
-class SmallCNN(nnx.Module):
+class SmallCNN(layers.ImageClassifier):
     """Four convolutions with batch norm, then a linear classifier."""
 
     def __init__(
@@ -57,10 +58,12 @@ class SmallCNN(nnx.Module):
             ]
         )
         self.norms = nnx.List(layers.batch_norm(n, dtype=dtype, rngs=rngs) for n in (a, b, c, c))
-        cells = (rows // (8 * stride)) * (columns // (8 * stride))
+        cells = math.prod(math.ceil(side / stride) // 8 for side in (rows, columns))
+        if not cells:
+            raise UserError(f"small-cnn needs images of 8 x 8 or more, not {rows} x {columns}.")
         self.head = layers.classifier(cells * c, num_classes, rngs=rngs)
 
-    def __call__(self, images: jax.Array) -> jax.Array:
+    def logits(self, images: jax.Array) -> jax.Array:
         x = images
         for conv, norm, pool in zip(self.convs, self.norms, (True, True, False, True), strict=True):
             # Pooling first leaves batch norm a quarter of the work.

@@ -28,7 +28,7 @@ class _Stage(nnx.Module):
         return nnx.relu(layers.max_pool(x))
 
 
-class VGG16(nnx.Module):
+class VGG16(layers.ImageClassifier):
     """Thirteen 3 x 3 convolutions with batch norm, then three dense layers with dropout.
 
     The hidden dense layers have 512 features, not ImageNet's 4,096, as the last map is 1 x 1.
@@ -59,7 +59,7 @@ class VGG16(nnx.Module):
         self.dropout = nnx.Dropout(0.5, rngs=rngs)
         self.head = layers.classifier(features, num_classes, rngs=rngs)
 
-    def __call__(self, images: jax.Array) -> jax.Array:
+    def logits(self, images: jax.Array) -> jax.Array:
         x = images
         for stage in self.stages:
             x = stage(x)

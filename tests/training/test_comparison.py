@@ -1,9 +1,12 @@
 """`optax-ts compare` and the function under it."""
 
 import csv
+import functools
 import json
 import math
+import shutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -11,7 +14,8 @@ import pytest
 import scipy.stats
 from flax import nnx
 
-from optax_ts.training import cli, data, models
+import optax_ts
+from optax_ts.training import catalogue, checkpoints, cli, data
 from optax_ts.training.comparison import (
     Contender,
     OutOfTime,
@@ -23,7 +27,6 @@ from optax_ts.training.comparison import (
 )
 from optax_ts.training.comparison.trials import Runner, Trial
 from optax_ts.training.errors import UserError
-from optax_ts.training.learner import Learner
 from optax_ts.training.optimizers import RunLength
 
 TRAIN, TEST = (
@@ -52,10 +55,16 @@ def trial(rate, accuracy, losses=(1.0,), **fields):
     return Trial("x", rate, 0, [], list(losses), [accuracy], [1.0], **fields)
 
 
-def test_the_command_compares_four_optimizers_on_digits(tmp_path, capsys):
+def finished(trials, accuracy):
+    return [t._replace(validation_accuracy=[accuracy(t)], validation_loss=[1.0]) for t in trials]
+
+
+@pytest.mark.long
+def test_the_command_compares_its_optimizers_on_digits(tmp_path, capsys):
     assert cli.main(["compare", "--epochs", "10", "--out", str(tmp_path)]) == 0
     rows = json.loads((tmp_path / "summary.json").read_text())["optimizers"]
-    assert list(rows) == ["stochastic-two-step", "momentum", "nesterov", "adam"]
+    assert tuple(rows) == catalogue.COMPARED
+    assert {"adamw", "muon", "preconditioned-two-step"} < set(rows)
     assert all(row["test_accuracy"]["mean"] > 0.95 for row in rows.values())
     assert len({row["tuning_trials"] for row in rows.values()}) == 1
     assert rows["adam"]["state_bytes"] / rows["momentum"]["state_bytes"] == pytest.approx(2, 1e-3)
@@ -83,7 +92,7 @@ def test_tuning_never_sees_the_test_set(tmp_path):
     small({"adam": optax.adam}, out=tmp_path / "right")
     small({"adam": optax.adam}, test=(TEST[0], (TEST[1] + 1) % 10), out=tmp_path / "wrong")
     right, wrong = stored(tmp_path / "right"), stored(tmp_path / "wrong")
-    assert [t[:-1] for t in right] == [t[:-1] for t in wrong]
+    assert [t[:8] for t in right] == [t[:8] for t in wrong]
     assert wrong[-1].test_accuracy < 0.2 < 0.8 < right[-1].test_accuracy
 
 
@@ -99,7 +108,7 @@ def test_each_optimizer_is_compiled_once_however_many_trials():
         small({"sgd": lambda rate: calls.append(1) or optax.sgd(rate)}, **options)
         return len(calls)
 
-    assert builds(trials=3, seeds=2) == builds(trials=4, seeds=9) == 4  # Size, probe, start, epoch.
+    assert builds(trials=3, seeds=2) == builds(trials=4, seeds=9) == 2  # The start and the step.
 
 
 def test_lanes_under_vmap_equal_single_trials(tmp_path, monkeypatch):
@@ -134,12 +143,12 @@ def unbroken(tmp_path_factory):
 def test_a_stopped_study_repeats_no_trial(unbroken, tmp_path, monkeypatch):
     ran, real = [], Runner._run
 
-    def dies_once(self, trials, build, fixed, test):
+    def dies_once(self, trials, program, test):
         if test is not None and "died" not in ran:
             ran.append("died")
             raise KeyboardInterrupt
         ran.extend(trial[:3] for trial in trials)
-        return real(self, trials, build, fixed, test)
+        return real(self, trials, program, test)
 
     monkeypatch.setattr(Runner, "_run", dies_once)
     adam = {"adam": Contender(lambda rate, _: optax.adam(rate), 0.1)}
@@ -165,11 +174,12 @@ def test_a_time_limit_stops_inside_a_trial_and_loses_nothing(unbroken, tmp_path)
 
 @pytest.mark.parametrize("peak", [1e-4, 0.01, 3.0])
 def test_a_grid_grows_past_its_edge_and_all_get_as_many_trials(peak):
-    def run(name, rates):
-        best = {"far": peak, "near": 0.01}[name]
-        return [trial(rate, -abs(math.log(rate / best))) for rate in rates]
+    def run(trials):
+        peaks = {"far": peak, "near": 0.01}
+        return finished(trials, lambda t: -abs(math.log(t.rate / peaks[t.optimizer])))
 
-    grids = tuning.tune(run, {"far": 0.01, "near": 0.01}, 3, 10**0.5)
+    both = {"far": Contender(None, 0.01), "near": Contender(None, 0.01)}
+    grids = tuning.tune(run, both, seed=0, trials=3, points=3, spacing=10**0.5)
     assert tuning.best(grids["far"]).rate == pytest.approx(peak, rel=0.1)
     assert not tuning.on_edge(grids["far"])
     assert len({t.rate for t in grids["near"]}) == len(grids["far"])
@@ -193,8 +203,9 @@ def test_roughness_ignores_steady_decay_and_sees_zigzags():
 def test_steps_and_seconds_to_the_target():
     curves = [[0.5, 0.8, 0.7], [0.5, 0.6, 0.9], [0.1, 0.1, 0.1]]
     runs = [Trial("x", 1, 0, [], [1, 1, 1], c, [1, 2, 4], False, 0.5) for c in curves]
+    lengths = {"round_steps": 10, "total_steps": 30}
     summary = measures.summarize(
-        {"x": runs}, {"x": runs}, steps_per_epoch=10, chance=0.1, target=0.8
+        {"x": runs}, {"x": runs}, **lengths, figures=["accuracy"], chance=0.1, target=0.8
     )
     row = summary["optimizers"]["x"]
     assert (row["seeds_at_target"], row["steps_to_target"], row["seconds_to_target"]) == (2, 25, 5)
@@ -246,15 +257,21 @@ def test_the_papers_other_rate_is_a_tenth_after_two_thirds():
     [
         ({"train": (TRAIN[0], TRAIN[1] + 1)}, "run from 1 to 10, and the model has 10 outputs"),
         ({"train": (TRAIN[0], np.eye(10)[TRAIN[1]])}, "one integer label for each input"),
-        ({"test": (TEST[0][1:], TEST[1])}, "test has 359 inputs"),
+        ({"test": (TEST[0][1:], TEST[1])}, "`test` has 359 inputs"),
         ({"test": (TEST[0] * np.nan, TEST[1])}, "hold NaN"),
-        ({"seeds": 1}, "--seeds 1 is impossible"),
-        ({"trials": 2}, "--trials 2 is impossible"),
+        ({"seeds": 1}, "`seeds=1` is impossible"),
+        ({"trials": 2}, "`trials=2` is impossible"),
         ({"target": 95}, "from 0 to 1"),
         ({"validation_size": 1437}, "cannot be cut"),
-        ({"augment": True}, "augment needs images"),
-        ({"minutes": 5}, "Add --out"),
-        ({"optimizers": {"adam": optax.adam(0.1)}}, "not a function of the learning rate"),
+        ({"augment": True}, "`augment` needs images"),
+        ({"minutes": 5}, "Add `out`"),
+        ({"optimizers": {"filter": optax_ts.scale_by_two_step}}, "filter is not an optimizer"),
+        ({"optimizers": ["moun"]}, "Did you mean muon"),
+        ({"optimizers": [optax.adam(0.1)]}, "a list of names, or a dictionary"),
+        ({"optimizers": {"slow": optax.lookahead(optax.sgd(0.1), 5, 0.5)}}, "two sets of weights"),
+        ({"epochs": 2.5}, "not a whole number"),
+        ({"steps": 10}, "one length"),
+        ({"out": "runs\\a"}, "has a backslash"),
     ],
 )
 def test_bad_input_is_named(change, message):
@@ -270,14 +287,172 @@ def test_a_schedule_that_branches_on_its_rate_gives_the_same_trials(tmp_path):
         shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, 2, run.total_steps)
         return optax.adam(lambda count: rate * shape(count))
 
-    train, validation = data.hold_out(data.load("digits")[0])
-    make_model = lambda seed: models.build("mlp", (8, 8, 1), width=0.1, seed=seed)  # noqa: E731
-    learner = Learner(make_model(0), train.size, 100)
-    runner = Runner(make_model, learner, RunLength(1, 11), train, validation, lanes=2)
-    jobs = [(0.01, 0), (0.1, 0), (0.01, 1)]
+    both = {build.__name__: Contender(build, 0.03) for build in (branching, traced)}
+    small(both, out=tmp_path, epochs=1, seeds=2)
     left, right = (
-        [trial.validation_loss[0] for trial in runner.run(build.__name__, build, jobs)]
-        for build in (branching, traced)
+        [t.validation_loss[0] for t in stored(tmp_path) if t.optimizer == x] for x in both
     )
     assert left == pytest.approx(right, rel=1e-3)
-    assert len(set(left)) == 3
+    assert len(set(left)) == len(left) >= 5
+
+
+@pytest.mark.parametrize("at_once", [1, 5])
+@pytest.mark.parametrize(
+    "peak",
+    [
+        {"rate": 0.025, "momentum": 0.99, "decay": 0.0},
+        {"rate": 0.004, "momentum": 0.6, "decay": 1.0},
+        {"rate": 0.0625, "momentum": 0.9, "decay": 0.3},
+    ],
+)
+def test_the_search_finds_the_rate_the_momentum_and_the_decay_on_one_budget(peak, at_once):
+    def accuracy(trial):
+        momentum, decay = (trial.numbers.get(name, peak[name]) for name in ("momentum", "decay"))
+        ratios = trial.rate / peak["rate"], (1 - momentum) / (1 - peak["momentum"])
+        return -sum(math.log(x) ** 2 for x in ratios) - abs(decay - peak["decay"])
+
+    entries = {
+        "several": Contender(None, 0.01, catalogue.OPTIMIZERS["muon"].choices),
+        "rate only": Contender(None, 0.01),
+        "built": Contender(None, None),
+    }
+    budget = 16 if at_once == 1 else 33
+    options = {"seed": 0, "trials": budget, "points": 3, "spacing": 2.5, "at_once": at_once}
+    done = tuning.tune(lambda trials: finished(trials, accuracy), entries, **options)
+    assert [len({t.key for t in trials}) for trials in done.values()] == [budget, budget, 0]
+    winner = tuning.best(done["several"])
+    assert {"rate": winner.rate, **winner.numbers} == pytest.approx(peak, rel=0.01)
+
+
+def test_optimizers_come_by_name_as_factories_or_built(capsys):
+    plateau = optax.chain(optax.adam(0.05), optax.contrib.reduce_on_plateau(patience=5))
+    given = {
+        "name": "adamw",
+        "recipe": optax_ts.preconditioned_two_step,
+        "algorithm 2": optax_ts.stochastic_two_step,
+        "sized": lambda total_steps: optax.adam(optax.linear_schedule(0.1, 0, total_steps)),
+        "plateau": plateau,
+        "useless": optax.sgd(0.0),
+    }
+    summary = small(given, trials=5, validation_size=0.2, seeds=np.int64(2))
+    rows, printed = summary["optimizers"], capsys.readouterr().out
+    assert summary["settings"]["validation_size"] == 287
+    assert [row["tuning_trials"] > 0 for row in rows.values()] == [True] * 3 + [False] * 3
+    assert len({row["tuning_trials"] for row in rows.values()} - {0}) == 1
+    assert rows["name"]["tuning_seconds"] > rows["plateau"]["tuning_seconds"] == 0
+    assert set(rows["name"]["numbers"]) == {"momentum", "decay", "b2"}
+
+    accuracies = [rows[name]["test_accuracy"]["mean"] for name in summary["ranking"]]
+    assert accuracies == sorted(accuracies, reverse=True)
+    assert accuracies[-2] > 0.8 > 0.3 > accuracies[-1]
+    assert summary["conclusion"].startswith(f"{summary['ranking'][0]} wins with a test accuracy")
+    table = printed[printed.index("test %") :]
+    assert sorted(rows, key=lambda name: table.index(f"\n  {name} ")) == summary["ranking"]
+    assert summary["conclusion"][:40] in table
+
+
+@pytest.mark.parametrize("factor", [1, 1.5, 3, 8])
+def test_the_ratio_of_steps_recovers_a_known_speed_up(factor):
+    def runs(speed):
+        return {steps: [(speed * steps) ** -0.5] * 3 for steps in (400, 200, 100)}
+
+    ahead, behind = (
+        measures.step_ratio(runs(factor), runs(1)),
+        measures.step_ratio(runs(1), runs(factor)),
+    )
+    assert ahead["ratio"] == pytest.approx(min(factor, 4)) == 1 / behind["ratio"]
+    assert ahead["bound"] == behind["bound"] == (factor > 4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("length", [{"epochs": 4}, {"epochs": None, "steps": 44}])
+def test_a_ratio_of_steps_comes_from_finished_runs_of_three_lengths(length, tmp_path):
+    def descent(rate):
+        return lambda total_steps: optax.sgd(optax.linear_schedule(rate, 0, total_steps))
+
+    both = {"fast": descent(0.4), "slow": descent(0.2)}
+    rows = small(both, **length, step_ratio=True, out=tmp_path)["optimizers"]
+    assert {trial.steps for trial in stored(tmp_path)} == {None, 22, 11}
+    assert rows["slow"]["step_ratio"]["ratio"] == pytest.approx(2, rel=0.1)
+
+
+def other_model(seed):
+    rngs = nnx.Rngs(seed)
+    return nnx.Sequential(nnx.Dropout(0.5, rngs=rngs), nnx.Linear(64, 10, rngs=rngs))
+
+
+def squared_error(model, batch, key, factor=1):
+    return factor * jnp.mean((model(batch[0]) - jnp.eye(10)[batch[1]]) ** 2)
+
+
+@pytest.mark.parametrize("other_libraries", [False, True])
+def test_a_changed_model_loss_or_optimizer_is_noticed(other_libraries, tmp_path):
+    def go(make_model=linear, optimizer=optax.sgd(0.1), loss=squared_error):  # noqa: B008
+        options = {"loss": loss, "steps": 50, "seeds": 2, "out": tmp_path}
+        return compare(make_model, TRAIN, TEST, {"sgd": optimizer}, **options)
+
+    first = go()
+    if other_libraries:
+        config = json.loads((tmp_path / "config.json").read_text())
+        config |= {"versions": {}, "fingerprints": {"sgd": "other"}}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+    changes = [
+        {"optimizer": optax.chain(optax.sgd(0.1), optax.scale(-1))},
+        {"optimizer": optax.sgd(lambda step: jnp.where(step < 10, 0.1, -0.1))},
+        {"make_model": other_model},
+        {"make_model": lambda seed: linear(seed + 10)},
+        {"loss": functools.partial(squared_error, factor=2)},
+    ]
+    for change in changes:
+        with pytest.raises(UserError, match=r"holds a different run.* has changed"):
+            go(**change)
+    assert go() == first
+
+
+def test_half_a_checkpoint_costs_only_its_own_trials(unbroken, tmp_path):
+    adam = {"adam": Contender(lambda rate, _: optax.adam(rate), 0.1)}
+    with pytest.raises(OutOfTime):
+        small(adam, out=tmp_path, minutes=0)
+    shutil.rmtree(next(tmp_path.glob("checkpoints/*/state")))
+    with pytest.raises(checkpoints.Damaged):
+        checkpoints.restore(tmp_path)
+    small(adam, out=tmp_path)
+    assert stored(tmp_path) == unbroken
+
+
+def test_a_broken_line_is_named_and_the_home_folder_is_expanded(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    small({"adam": optax.adam}, out="~/x")
+    assert not (tmp_path / "~").exists()
+    lines = (path := tmp_path / "x" / "trials.jsonl").read_text().splitlines()
+    path.write_text("\n".join([*lines[:3], lines[3][:40], *lines[4:]]))
+    with pytest.raises(UserError, match="Line 4 of"):
+        small({"adam": optax.adam}, out="~/x")
+
+
+def test_a_change_to_a_large_array_that_the_loss_closes_over_is_noticed(tmp_path):
+    def go(targets):
+        def loss(model, batch, key):
+            return jnp.mean((model(batch[0]) - jax.jit(lambda rows: targets[rows])(batch[1])) ** 2)
+
+        options = {"loss": loss, "steps": 2, "seeds": 2, "out": tmp_path}
+        return compare(linear, TRAIN, TEST, {"sgd": optax.sgd(0.1)}, **options)
+
+    assert go(jnp.ones((500, 10))) == go(jnp.ones((500, 10)))
+    with pytest.raises(UserError, match="has changed"):
+        go(jnp.ones((500, 10)).at[3].set(0))
+
+
+def test_a_classifier_keeps_its_accuracy_beside_a_metric_and_any_words_describe_it(tmp_path):
+    def confident(model, batch, least=0.5):
+        return (nnx.softmax(model(batch[0])).max(-1) > least).mean()
+
+    accumulated = {"sgd": optax.MultiSteps(optax.sgd(1.0), 2)}
+    words = {"dataset": "mine", "model": "My Net", "hidden": np.int64(3)}
+    first, again = (
+        small(accumulated, metric=confident, task=words, out=tmp_path) for _ in range(2)
+    )
+    row = first["optimizers"]["sgd"]
+    assert (first["measure"], first) == ("test_accuracy", again)
+    assert row["test_accuracy"]["mean"] > 0.8 > row["test_metric"]["mean"] > 0

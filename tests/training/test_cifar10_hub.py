@@ -103,7 +103,7 @@ def fails(caplog):
         with pytest.raises(UserError, match=pattern) as error:
             load(None)
         assert "\n" not in str(error.value)
-        assert "--data-dir" in str(error.value)
+        assert "`data_dir`" in str(error.value)
         assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
     return fails

@@ -11,7 +11,7 @@ from optax_ts.training.config import TrainConfig
 from optax_ts.training.models.pretrained import FILE, REPOSITORY, REVISION
 from optax_ts.training.run import train
 
-pytestmark = pytest.mark.cifar10
+pytestmark = [pytest.mark.cifar10, pytest.mark.long]
 
 
 @pytest.fixture
@@ -37,8 +37,8 @@ def test_small_cnn_reaches_72_percent_in_four_epochs(run):
     ("model", "options", "floor"),
     [
         ("alexnet", {"width": 0.25, "train_size": 12_800}, 0.18),
-        ("vgg16", {"width": 0.125, "train_size": 9600}, 0.14),
-        ("efficientnetv2", {"width": 0.25, "train_size": 6400}, 0.14),
+        ("vgg16", {"width": 0.125, "train_size": 9600, "optimizer": "muon"}, 0.25),
+        ("efficientnetv2", {"width": 0.25, "train_size": 6400, "optimizer": "adamw"}, 0.25),
     ],
     ids=["alexnet", "vgg16", "efficientnetv2"],
 )

@@ -1,6 +1,6 @@
 """Stores runs and states with the installed release, for test_formats.py to open with later ones.
 
-    python tests/formats/write.py tests/formats/1.zip
+    python tests/training/formats/write.py tests/training/formats/1.zip
 
 1.zip was written by commit df145ca. Each state is saved after STEPS steps, and `expected.npz` holds
 the weights that the same release reached after as many more.

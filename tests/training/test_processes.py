@@ -75,6 +75,7 @@ def unbroken(start, tmp_path_factory):
     return outcome(out)
 
 
+@pytest.mark.long
 def test_killed_again_and_again_it_ends_bit_for_bit(start, unbroken, tmp_path):
     def saving():
         return any(tmp_path.glob("checkpoints/*.orbax-checkpoint-tmp*"))
@@ -104,6 +105,7 @@ def test_killed_again_and_again_it_ends_bit_for_bit(start, unbroken, tmp_path):
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == [str(12 * 44)]
 
 
+@pytest.mark.long
 def test_ctrl_c_saves_and_the_run_goes_on_bit_for_bit(start, unbroken, tmp_path):
     process = start(tmp_path, f"{RUN} --checkpoint-seconds 1000")
     wait_for(process, lambda: epochs_done(tmp_path) >= 3)
@@ -127,6 +129,7 @@ def pair(start, outs, options):
     ]
 
 
+@pytest.mark.long
 def test_two_processes_match_one_and_only_the_first_writes(start, tmp_path):
     short = f"{RUN} --epochs 3 --train-size 96 --learning-rate auto"
     finish(start(tmp_path / "alone", short))
@@ -146,11 +149,13 @@ def test_two_processes_match_one_and_only_the_first_writes(start, tmp_path):
     for process in pair(start, outs, [short] * 2):
         assert "already holds a run" in finish(process, 1)
     before = outcome(outs[0])
+    (outs[0] / "summary.json").unlink()
     outputs = [finish(process) for process in pair(start, outs, [f"{short} --resume"] * 2)]
     assert "Resuming at step 9" in outputs[0]
     assert outcome(outs[0]) == before
 
 
+@pytest.mark.long
 def test_processes_with_different_options_all_refuse(start, tmp_path):
     for process in pair(start, [tmp_path] * 2, ["--seed 1", "--seed 2"]):
         assert "differ in their options" in finish(process, 1)
@@ -170,3 +175,18 @@ def test_help_does_not_load_jax():
     assert "preconditioned-two-step" in done.stdout
     assert " tyro\n" in done.stderr
     assert " jax\n" not in done.stderr
+
+
+@pytest.mark.long
+def test_another_process_goes_on_with_a_comparison_and_reuses_its_compilations(tmp_path):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("JAX_COMPILATION")}
+    environment |= {"XDG_CACHE_HOME": str(tmp_path)}
+    options = "compare --epochs 2 --trials 3 --seeds 2 --optimizers muon --out".split()  # noqa: SIM905
+    listings = []
+    for out in "first", "first", "second":
+        command = [sys.executable, "-m", "optax_ts", *options, str(tmp_path / out)]
+        subprocess.run(command, env=environment, check=True, capture_output=True)
+        listings.append(sorted(tmp_path.glob("optax-ts/compiled/jit_mapped-*-cache")))
+    assert listings[0]
+    largest = [max(listing, key=lambda path: path.stat().st_size) for listing in listings]
+    assert largest[0] == largest[2]

@@ -11,12 +11,14 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 
-from optax_ts.training import checkpoints, cli, config, data, folder, loop, models, optimizers
+from optax_ts.training import catalogue, checkpoints, cli, data, engine, folder, models, optimizers
 from optax_ts.training.config import TrainConfig
-from optax_ts.training.learner import Learner, variables
-from optax_ts.training.optimizers import OPTIMIZERS, RunLength
+from optax_ts.training.errors import UserError
+from optax_ts.training.learner import Learner
+from optax_ts.training.optimizers import RunLength
 from optax_ts.training.results import load_model
 from optax_ts.training.run import train
+from optax_ts.training.task import Task
 
 
 def command(out, *options):
@@ -54,8 +56,13 @@ def test_the_saved_weights_give_the_reported_accuracy(finished):
     assert accuracy == json.loads((finished / "summary.json").read_text())["test_accuracy"]
 
 
-@pytest.mark.parametrize("optimizer", list(OPTIMIZERS)[1:])
+@pytest.mark.parametrize(
+    "optimizer",
+    [pytest.param(x, marks=[pytest.mark.long] * (x == "kron")) for x in catalogue.OPTIMIZERS][1:],
+)
 def test_each_optimizer_works_at_its_default_rate(optimizer, tmp_path):
+    if optimizer == "kron":
+        pytest.importorskip("rollfast")
     summary = train(TrainConfig(optimizer=optimizer, epochs=20, devices=1, out=tmp_path))
     assert summary["test_accuracy"] >= 0.95
 
@@ -78,7 +85,7 @@ def test_runs_without_out_get_a_folder_each(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("epochs", "cuts"), [(15, 7), (150, 7), (300, 14)])
 def test_schedules_shrink_for_short_runs_only(epochs, cuts):
     length = RunLength(epochs, 40)
-    optimizer = OPTIMIZERS["stochastic-two-step"].build(1.0, length)
+    optimizer = optimizers.algorithm2(1.0, length)
     last = optimizer.init(0.0)._replace(count=jnp.int32(length.total_steps - 1))
     push, _ = optimizer.update(jnp.array(1.0), last, jnp.array(0.0))
     momentum, _ = optimizer.update(jnp.array(0.0), last._replace(prev_step=jnp.ones(())), 1.0)
@@ -93,8 +100,8 @@ def test_schedules_shrink_for_short_runs_only(epochs, cuts):
     [
         ("--epochs 0", "--epochs 0 is impossible"),
         ("--batch-size 0", "--batch-size 0 is impossible"),
-        ("--batch-size 2000", "larger than the 1437 training images"),
-        ("--train-size 20", "larger than the 20 training images"),
+        ("--batch-size 2000", "larger than the 1437 training examples"),
+        ("--train-size 20", "larger than the 20 training examples"),
         ("--test-size 361", "Give at most 360"),
         ("--batch-size 30 --devices 4", "cannot be split over 4 devices"),
         ("--devices 99", "more than JAX sees"),
@@ -111,6 +118,10 @@ def test_schedules_shrink_for_short_runs_only(epochs, cuts):
         ("--pretrained", "needs --model efficientnetv2"),
         ("--data-dir somewhere", "Add --dataset cifar10"),
         ("--dataset cifar10 --data-dir nowhere", "nowhere"),
+        ("--epochs 2 --steps 9", "--epochs and --steps both"),
+        ("--data nowhere", "nowhere"),
+        ("--data somewhere --dataset cifar10", "Give --data alone"),
+        ("--start-from nowhere", "holds no finished run"),
         ("--process-id 1", "need --coordinator"),
         ("--coordinator host", "Give HOST:PORT"),
     ],
@@ -143,7 +154,7 @@ def test_the_names_in_a_checkpoint_are_those_of_format_2(finished):
     groups = "params", "optimizer.prev_params", "optimizer.prev_grads", "optimizer.prev_step"
     rest = {"optimizer.count", "key", "step", "losses", "accuracies"}
     assert set(arrays) == {f"{group}.{name}" for group in groups for name in weights} | rest
-    assert set(progress) == {"learning_rate", "history", "epoch_seconds"}
+    assert set(progress) == {"learning_rate", "history", "epoch_seconds", "settings"}
 
 
 def test_an_automatic_rate_works_and_is_kept_on_resuming(tmp_path):
@@ -151,13 +162,15 @@ def test_an_automatic_rate_works_and_is_kept_on_resuming(tmp_path):
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["test_accuracy"] >= 0.95
     assert 0.03 < summary["learning_rate"] < 0.3
+    (tmp_path / "summary.json").unlink()
     assert command(tmp_path, "--resume") == 0
     assert json.loads((tmp_path / "summary.json").read_text()) == summary
 
 
 def test_resuming_keeps_the_devices_and_suits_any_folder_name(tmp_path, capsys):
-    out = tmp_path / "run [1] é"
+    out = tmp_path / "run [1] é %20 #?|*"
     assert command(out, "--batch-size", 33, "--epochs", 1) == 0
+    (out / "summary.json").unlink()
     assert cli.main(["train", "--resume", "--out", str(out)]) == 0
     assert "Resuming at step 43" in capsys.readouterr().out
 
@@ -216,10 +229,10 @@ def test_a_run_that_stays_finite_but_learns_nothing_says_so(tmp_path, capsys):
 
 
 def test_divergence_keeps_the_last_good_checkpoint(tmp_path, capsys, monkeypatch):
-    def poisoned(rate, length):
-        return optax.sgd(lambda k: jnp.where(k == 99, jnp.nan, rate), 0.9)
+    def poisoned(rate):
+        return optax.sgd(lambda k: jnp.where(k == 99, jnp.nan, rate(k)), 0.9)
 
-    monkeypatch.setitem(OPTIMIZERS, "momentum", OPTIMIZERS["momentum"]._replace(build=poisoned))
+    monkeypatch.setattr(optimizers, "heavy_ball", poisoned)
     assert command(tmp_path, "--optimizer", "momentum", "--checkpoint-seconds", 0) == 1
     error = capsys.readouterr().err
     assert "loss is nan at step 101" in error
@@ -246,54 +259,81 @@ def test_augmentation_gives_every_mirror_and_shift_and_nothing_else():
     assert {row.tobytes() for row in np.asarray(batch)} == allowed
 
 
+def digits_task(model="mlp", train_size=None, **options):
+    parts = data.load("digits", train_size=train_size)
+    return Task(lambda seed: models.build(model, (8, 8, 1), seed=seed, **options), *parts)
+
+
 def test_each_epoch_has_its_own_order_without_repeats():
-    learner = Learner(models.build("mlp", (8, 8, 1)), 103, 10)
+    learner = Learner(digits_task(train_size=103), batch_size=10, epochs=2)
     first, same, second = (learner.shuffle(jax.random.key(0), step) for step in (0, 9, 10))
     assert len(np.unique(first)) == first.size == 100
     assert (first == same).all()
     assert (first != second).any()
 
 
+@pytest.mark.parametrize("steps", [30, 250])
+def test_a_run_given_in_steps_takes_the_same_examples_as_one_in_epochs(steps):
+    task, key = digits_task(train_size=103), jax.random.key(0)
+    orders = []
+    for length in {"epochs": steps // 10}, {"steps": steps}:
+        learner = Learner(task, batch_size=10, **length)
+        shuffle = jax.jit(learner.shuffle)
+        orders.append(np.vstack([shuffle(key, k) for k in range(0, steps, learner.round_steps)]))
+    np.testing.assert_array_equal(*orders)
+
+
 @pytest.mark.parametrize("batch_size", [7, 360, 500])
-def test_evaluation_counts_every_image_once_with_running_statistics(batch_size):
-    model, test_set = models.build("small-cnn", (8, 8, 1), width=0.25), data.load("digits")[1]
-    loss, hits = jax.jit(Learner(model, 1000, batch_size).score)(*variables(model), test_set)
+@pytest.mark.parametrize("own_loss", [False, True])
+def test_evaluation_counts_every_image_once_with_running_statistics(batch_size, own_loss):
+    def cross_entropy(model, batch, key=None):
+        return optax.softmax_cross_entropy_with_integer_labels(model(batch[0]), batch[1]).mean()
+
+    def accuracy(model, batch):
+        return (model(batch[0]).argmax(-1) == batch[1]).mean()
+
+    task = digits_task("small-cnn", width=0.25)
+    task = task._replace(loss=cross_entropy, metric=accuracy) if own_loss else task
+    learner = Learner(task, batch_size=batch_size, epochs=1)
+    sums = jax.jit(learner.score)(*learner.variables(0), task.test)
+    loss, hits = sums["loss"] / 360, sums["metric" if own_loss else "accuracy"]
+    model, everything = task.make_model(0), task.test.batch(slice(None))
     model.eval()
-    images, labels = test_set.batch(slice(None))
-    logits = nnx.jit(lambda model: model(images))(model)
-    assert hits == (logits.argmax(-1) == labels).sum()
-    expected = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-    assert float(loss) == pytest.approx(float(expected), rel=1e-5)
+    assert hits == pytest.approx(360 * float(nnx.jit(accuracy)(model, everything)), abs=1e-3)
+    assert float(loss) == pytest.approx(float(nnx.jit(cross_entropy)(model, everything)), rel=1e-5)
 
 
 def small_loop():
-    model, (train_set, test_set) = models.build("mlp", (8, 8, 1)), data.load("digits")
-    learner, optimizer = Learner(model, train_set.size, 32), optax.sgd(0.1)
-    state = learner.start(optimizer, *variables(model), 0)
-    return loop.Loop(learner, optax.sgd, *jax.device_put((state, train_set, test_set)))
+    shared = engine.Engine(Learner(task := digits_task(), batch_size=32, epochs=6))
+    program = engine.Program(shared, lambda setting: optax.sgd(setting["rate"]), RATE[0], 0)
+    return engine.Loop(program, program.start(RATE, [0]), 6 * 44), shared.place(task.test)
+
+
+RATE = [{"rate": 0.1}]
 
 
 def test_memory_stays_flat_over_the_epochs():
-    running, held = small_loop(), []
+    (running, test_set), held = small_loop(), []
     for _ in range(6):
-        list(running.steps(0.1))
-        running.end_epoch()
+        list(running.steps(RATE))
+        running.end_round(test_set)
         held.append(sum(array.nbytes for array in jax.live_arrays()))
     assert max(held[1:]) <= held[0]
 
 
 def test_the_accelerator_path_reads_back_once_an_epoch_and_agrees(monkeypatch):
-    expected = small_loop()
-    list(expected.steps(0.1))
-    monkeypatch.setattr(loop, "_on_cpu", lambda: False)
-    running, reads = small_loop(), []
-    monkeypatch.setattr(running, "_check_losses", lambda first: reads.append(running.step))
+    expected, _ = small_loop()
+    list(expected.steps(RATE))
+    monkeypatch.setattr(engine, "_on_cpu", lambda: False)
+    (running, _), reads = small_loop(), []
+    monkeypatch.setattr(running, "failures", lambda: reads.append(running.step) or [None])
     with jax.transfer_guard("disallow"):
-        assert list(running.steps(0.1)) == list(range(1, 45))
+        assert list(running.steps(RATE)) == list(range(1, 45))
     assert reads == [44]
     np.testing.assert_allclose(running.state.losses, expected.state.losses, rtol=1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
 def test_eight_devices_match_one_batch_norm_included(tmp_path):
     config = TrainConfig(model="small-cnn", width=0.25, epochs=2, train_size=128, augment=True)
@@ -309,11 +349,54 @@ def test_eight_devices_match_one_batch_norm_included(tmp_path):
         np.testing.assert_allclose(eight_weights[name], array, atol=1e-4, err_msg=name)
 
 
-def test_every_listed_name_has_an_optimizer_or_a_rate():
-    assert tuple(OPTIMIZERS) == config.OPTIMIZER_NAMES
-    assert tuple(optimizers.RATES) == config.MODELS
-    without_weights = tuple(name for name, entry in OPTIMIZERS.items() if entry.weights is None)
-    assert without_weights == config._WITHOUT_AUTO_RATE
+def test_every_listed_name_has_its_network_or_its_builder():
+    assert all(callable(getattr(optimizers, x.builder)) for x in catalogue.OPTIMIZERS.values())
+    assert {x.class_name for x in catalogue.MODELS.values()} <= set(models.__all__)
+
+
+def test_a_python_caller_is_told_of_arguments_and_never_of_flags():
+    with pytest.raises(UserError, match=r"^`batch_size=2000` is larger than [^-]*$"):
+        train(TrainConfig(batch_size=2000))
+
+
+def test_numpy_scalars_are_numbers(tmp_path):
+    numbers = {"epochs": np.int64(1), "width": np.float32(0.5), "learning_rate": np.float32(0.125)}
+    summary = train(
+        TrainConfig(
+            **numbers, augment=np.True_, devices=np.int8(1), checkpoint_seconds=np.inf, out=tmp_path
+        )
+    )
+    assert json.loads((tmp_path / "summary.json").read_text()) == summary
+    assert summary["learning_rate"] == 0.125
+
+
+def test_the_rivals_warm_up_and_fall_to_zero_along_a_line():
+    rate = optimizers.linear(lambda schedule: schedule)(2.0, RunLength(10, 20))
+    found = [float(rate(step)) for step in (0, 9, 105, 199, 200, 300)]
+    assert found == pytest.approx([0.2, 2, 1, 2 / 190, 0, 0])
+
+
+def test_tensorboard_gets_each_epoch_once_even_after_resuming(tmp_path):
+    from tensorboardX.proto.event_pb2 import Event
+
+    def stop(metrics):
+        if metrics["epoch"] == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(TrainConfig(epochs=3, tensorboard=True, devices=1, out=tmp_path), callback=stop)
+    assert command(tmp_path, "--resume") == 0
+    (path,) = (tmp_path / "tensorboard").iterdir()
+    records, logged = path.read_bytes(), []
+    while records:  # Each is a length, a checksum, an event and another checksum.
+        size = int.from_bytes(records[:8], "little")
+        event, records = Event.FromString(records[12 : 12 + size]), records[16 + size :]
+        logged += [
+            (event.step, x.simple_value) for x in event.summary.value if x.tag == "test/loss"
+        ]
+    rows = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert logged == [(row["step"], pytest.approx(row["test_loss"])) for row in rows]
+    assert len(logged) == 3
 
 
 def test_batches_cover_every_example_or_shuffle_whole_ones():

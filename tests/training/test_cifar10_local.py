@@ -89,7 +89,7 @@ def assert_fails(path, pattern):
     with pytest.raises(UserError, match=pattern) as error:
         load(path)
     assert "\n" not in str(error.value)
-    assert "point --data-dir at" in str(error.value)
+    assert "point `data_dir` at" in str(error.value)
 
 
 def test_known_facts_of_the_real_data(cifar10_dir):

@@ -1,0 +1,116 @@
+"""What a training run will compute: its options, settled into a task and a traced optimizer."""
+
+import copy
+import dataclasses
+from typing import Any, NamedTuple
+
+from optax_ts.training import catalogue, cluster, data, folder, optimizers, results, workload
+from optax_ts.training.checks import check
+from optax_ts.training.config import TrainConfig, essentials
+from optax_ts.training.engine import Engine, Program, Setting
+from optax_ts.training.errors import UserError
+from optax_ts.training.learner import Learner
+from optax_ts.training.task import Task
+
+# The options that name a network and its data. `start_from` supplies them, and a `Task` has none.
+_NETWORK = ("model", "width")
+_DATA = ("dataset", "data", "data_dir", "image_size", "train_size", "test_size")
+_ANY_RATE = {"learning_rate": 0}
+
+
+class Plan(NamedTuple):
+    """A run that has been checked, and has not touched its folder.
+
+    Attributes:
+        config: The options, with those that it inherits.
+        settings: All that decides the result. `model` and `optimizer` are None for a user's own.
+        program: The steps. Their setting is the `learning_rate`.
+        test: The test data, on the devices.
+        images: As in `Workload`, or empty for a user's own task.
+    """
+
+    config: TrainConfig
+    settings: dict[str, Any]
+    program: Program
+    test: Any
+    images: dict[str, Any]
+
+    def fingerprints(self) -> dict[str, str] | None:
+        """Returns a hash of the program, unless the settings describe it in full."""
+        if self.settings["model"] and self.settings["optimizer"]:
+            return None
+        # On one device, as the number of devices may change.
+        learner, seed = copy.copy(self.program.engine.learner), self.config.seed
+        learner.sharding = None
+        engine = Engine(learner)
+        program = Program(engine, self.program.optimizer_at, _ANY_RATE, seed)
+        return {"this run": program.fingerprint(_ANY_RATE, seed, engine.place(learner.task.test))}
+
+
+def make(config: TrainConfig, task: Task | None, optimizer: Any) -> Plan:
+    """Takes the arguments of `train`, in every process."""
+    if isinstance(optimizer, str):
+        config, optimizer = (
+            dataclasses.replace(config, optimizer=check("optimizer", optimizer)),
+            None,
+        )
+    config = _with_inherited(config, own_task=task is not None)
+    settings = essentials(config)
+    if task is None:
+        task, options, precision, images = work = workload.load(config)
+        settings |= options._asdict() | {"precision": precision}
+        settings["epochs"], rates = None if config.steps else options.epochs, work.rates
+    elif given := [name for name in (*_NETWORK, *_DATA, "pretrained") if getattr(config, name)]:
+        raise UserError(f"`{given[0]}` does not apply to a task of your own. Leave it out.")
+    else:
+        task = task._replace(augment=task.augment or config.augment).checked()
+        images, rates = {}, catalogue.Rates()
+
+    sizes = {name: settings[name] for name in ("batch_size", "epochs", "steps")}
+    learner = Learner(task, config.seed, **sizes)
+    learner.sharding = cluster.batch_sharding(learner.batch_size, config.devices)
+    if not images and task.loss is None:
+        learner.classes(config.seed)
+    length, named = learner.length, optimizer is None
+    build, centre, choices = optimizers.contender(
+        "`optimizer`", config.optimizer if named else optimizer, rates, length, settings["schedule"]
+    )
+    rate = config.learning_rate or centre
+    if not named and (rate == "auto" or (rate and centre is None)):
+        raise UserError("This `learning_rate` does not apply to that `optimizer`. Leave it out.")
+    if named and rate != "auto" and not config.resume:
+        try:  # Training traces the rate, which hides it from the optimizer's own checks.
+            build(rate, length)
+        except ValueError as error:
+            raise UserError(str(error)) from error
+
+    def optimizer_at(setting: Setting) -> Any:
+        if named:
+            return build(setting["learning_rate"], length)
+        return build(rate, length, **{name: values[0] for name, values in choices.items()})
+
+    settings |= {"optimizer": config.optimizer if named else None, "learning_rate": rate}
+    settings["data_checksum"] = data.fingerprint(task.train, task.test)
+    if not cluster.all_agree(settings):
+        raise UserError("The processes differ in their options or data. Start them all alike.")
+    engine = Engine(learner)
+    program = Program(engine, optimizer_at, _ANY_RATE, config.seed)
+    return Plan(config, settings, program, engine.place(task.test), images)
+
+
+def _with_inherited(config: TrainConfig, *, own_task: bool) -> TrainConfig:
+    """Fills in what a run takes from the folder that it resumes, and from `start_from`."""
+
+    def read() -> dict[str, str]:
+        resumed = config.out if config.resume else None
+        found = {"schedule": folder.stored_setting(resumed, "schedule") or "linear"}
+        # A resumed run may have outlived the one that it started from.
+        if config.start_from and not own_task and (config.start_from.exists() or not resumed):
+            earlier = results.finished_settings(config.start_from)
+            same_data = not config.data and config.dataset in (None, earlier["dataset"])
+            found |= {name: earlier.get(name) for name in _NETWORK + _DATA * same_data}
+        return {name: str(value) for name, value in found.items() if value}
+
+    found = cluster.from_leader(read)
+    inherited: Any = {name: value for name, value in found.items() if getattr(config, name) is None}
+    return dataclasses.replace(config, **inherited).checked()
