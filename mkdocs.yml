@@ -13,6 +13,8 @@ nav:
   - stability.md
   - training.md
   - comparing.md
+  - tasks.md
+  - suite.md
   - networks.md
   - gpu.md
   - data.md
