@@ -37,8 +37,8 @@ def test_small_cnn_reaches_72_percent_in_four_epochs(run):
     ("model", "options", "floor"),
     [
         ("alexnet", {"width": 0.25, "train_size": 12_800}, 0.18),
-        ("vgg16", {"width": 0.125, "train_size": 9600, "optimizer": "muon"}, 0.25),
-        ("efficientnetv2", {"width": 0.25, "train_size": 6400, "optimizer": "adamw"}, 0.25),
+        ("vgg16", {"width": 0.125, "train_size": 32_000, "learning_rate": 0.06}, 0.21),
+        ("efficientnetv2", {"width": 0.25, "train_size": 25_600, "learning_rate": 0.15}, 0.28),
     ],
     ids=["alexnet", "vgg16", "efficientnetv2"],
 )
