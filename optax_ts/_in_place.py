@@ -3,7 +3,6 @@
 On a CPU each output is a loop of its own. If one loop overwrites a buffer that another reads, and
 neither depends on the other, XLA copies the buffer first, which costs more than the whole update.
 Other backends write several outputs from one loop, which `stored` and `after` would only split.
-benchmarks/optimizers.py measures what the hints earn.
 """
 
 import jax

@@ -13,6 +13,11 @@ def is_inexact(leaf: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
 
 
+def is_key(leaf: Any) -> bool:
+    """Says whether a leaf is a typed random key, or the shape of one."""
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def is_trained(leaf: Any) -> bool:
     """Says whether a leaf of the gradient has any entries to train."""
     return leaf is not None and is_inexact(leaf) and jnp.size(leaf) > 0
@@ -37,14 +42,24 @@ def zeros(params: Any, float_dtype: Callable[[np.dtype], Any] = lambda dtype: dt
         is_array = hasattr(leaf, "dtype") and not isinstance(leaf, type)
         if not (is_array or isinstance(leaf, int | float | complex)):
             return None
-        dtype = jnp.result_type(leaf)
-        if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        if is_key(leaf):
             return None
+        dtype = jnp.result_type(leaf)
         if jnp.issubdtype(dtype, jnp.floating):
             dtype = float_dtype(dtype)
         return jnp.zeros_like(leaf, dtype=dtype)
 
     return jax.tree.map(one, params)
+
+
+def name(path: Any) -> str:
+    """Returns the names along a path, joined by dots."""
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def named(tree: Any) -> dict[str, Any]:
+    """Returns the leaves in order, each under the `name` of its path."""
+    return {name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def select(condition: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:

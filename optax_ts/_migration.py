@@ -17,6 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optax_ts._leaves import is_key, named
+
 T = TypeVar("T")
 _Leaves = dict[str, Any]
 
@@ -65,14 +67,6 @@ def migrate_state(stored: Any, like: T, params: optax.Params) -> T:
     return jax.tree.unflatten(jax.tree.structure(like), filled)
 
 
-def named(tree: Any) -> _Leaves:
-    """Returns the leaves in order, each under the names along its path, joined by dots."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
-
-
 def _last_step(count: Any, previous: Any, weights: _Leaves, name: str) -> np.ndarray:
     if name not in weights or np.shape(weights[name]) != np.shape(previous):
         raise ValueError(
@@ -112,9 +106,8 @@ def _leading(scalar: Any, leaf: np.ndarray) -> np.ndarray:
 def _fitted(name: str, value: Any, like: Any) -> Any:
     if not hasattr(like, "dtype"):
         return value
-    if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
-        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return value if is_key else jax.random.wrap_key_data(value)
+    if is_key(like):
+        return value if is_key(value) else jax.random.wrap_key_data(value)
     if np.shape(value) != like.shape:
         raise ValueError(
             f"The leaf {name!r} has shape {np.shape(value)} in stored and {like.shape} in like. "

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from optax_ts._migration import migrate_state, named
+from optax_ts._leaves import named
+from optax_ts._migration import migrate_state
 from optax_ts.training import cluster, data, folder
 from optax_ts.training.errors import UserError
 

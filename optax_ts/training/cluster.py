@@ -22,6 +22,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ts._leaves import is_key
 from optax_ts.training.errors import UserError
 
 T = TypeVar("T")
@@ -284,7 +285,7 @@ def replicate(tree: T, everywhere: jax.NamedSharding) -> T:
     """Puts a whole copy of the tree, which every process holds, on every device."""
 
     def one(leaf: Any) -> jax.Array:
-        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if is_key(leaf):
             return jax.random.wrap_key_data(one(jax.random.key_data(leaf)))
         return jax.make_array_from_process_local_data(everywhere, np.asarray(leaf), leaf.shape)
 

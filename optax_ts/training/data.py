@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ts._leaves import is_key
 from optax_ts.training import cifar10
 from optax_ts.training.checks import check, choose, whole
 from optax_ts.training.config import cifar10_folder
@@ -160,8 +161,7 @@ def fingerprint(*trees: Any) -> str:
 
 def on_host(leaf: Any) -> np.ndarray:
     """Returns a leaf as a NumPy array. A random key becomes its raw words."""
-    is_key = jax.dtypes.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
 
 
 def augmented(key: jax.Array, batch: Any) -> Any:

@@ -208,7 +208,11 @@ class Loop:
     @property
     def at_end_of_round(self) -> bool:
         """Whether the current round has taken all its steps."""
-        return self.step == min(self._first + self._round, self._total)
+        return self.step == self._last
+
+    @property
+    def _last(self) -> int:
+        return min(self._first + self._round, self._total)
 
     def steps(self, settings: Sequence[Setting]) -> Iterator[int]:
         """Takes the steps that are left of the round, yielding the count as it grows.
@@ -217,7 +221,7 @@ class Loop:
         memory anew, and stops early if every lane has diverged. An accelerator is handed the whole
         round before anything is read back.
         """
-        engine, last = self._engine, min(self._first + self._round, self._total)
+        engine, last = self._engine, self._last
         order = engine.shuffle(self.state.key, self.state.step)
         laid = engine.place(self._program.lay(settings))
         begun = time.perf_counter() - self.seconds

@@ -62,6 +62,11 @@ class Contender(NamedTuple):
     learning_rate: float | None = 0.01
     choices: Mapping[str, Sequence[float]] = types.MappingProxyType({})
 
+    @property
+    def first_numbers(self) -> dict[str, float]:
+        """The value that each of the other numbers starts from."""
+        return {name: values[0] for name, values in self.choices.items()}
+
 
 def linear(make: Factory) -> Factory:
     """Puts an optimizer under a rate that warms up for 5% of the run, then falls to 0 in a line."""

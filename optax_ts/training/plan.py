@@ -72,7 +72,7 @@ def make(config: TrainConfig, task: Task | None, optimizer: Any) -> Plan:
     if not images and task.loss is None:
         learner.classes(config.seed)
     length, named = learner.length, optimizer is None
-    build, centre, choices = optimizers.contender(
+    build, centre, _ = entry = optimizers.contender(
         "`optimizer`", config.optimizer if named else optimizer, rates, length, settings["schedule"]
     )
     rate = config.learning_rate or centre
@@ -87,7 +87,7 @@ def make(config: TrainConfig, task: Task | None, optimizer: Any) -> Plan:
     def optimizer_at(setting: Setting) -> Any:
         if named:
             return build(setting["learning_rate"], length)
-        return build(rate, length, **{name: values[0] for name, values in choices.items()})
+        return build(rate, length, **entry.first_numbers)
 
     settings |= {"optimizer": config.optimizer if named else None, "learning_rate": rate}
     settings["data_checksum"] = data.fingerprint(task.train, task.test)

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import safetensors.numpy
 
+from optax_ts import _leaves
 from optax_ts.training import catalogue, checkpoints, data, folder, frameworks, models
 from optax_ts.training.checks import check
 from optax_ts.training.errors import UserError
@@ -112,7 +113,7 @@ def read_weights(run: Path) -> dict[str, np.ndarray]:
 
 def variables_from(weights: dict[str, np.ndarray], like: tuple[Any, Any]) -> tuple[Any, Any]:
     """Returns what `read_weights` gave, as the two parts of a model."""
-    trained = checkpoints.named(like[0])
+    trained = _leaves.named(like[0])
     named = {f"{int(name not in trained)}.{name}".rstrip("."): x for name, x in weights.items()}
     return checkpoints.from_arrays(named, like)
 
@@ -140,7 +141,7 @@ def load_model(run: Path | str, like: Any = None) -> Any:
             dtype=settings["precision"],
             num_classes=len(facts["classes"]),
         )
-        like.pixels = _pixels(run, facts)
+        like.pixels = _pixels(settings, facts)
     form = frameworks.form_of(like)
     return form.merge(*variables_from(read_weights(run), form.split(like)), training=False)
 
@@ -158,9 +159,7 @@ def _image_facts(run: Path) -> dict[str, Any]:
     }
 
 
-def _pixels(run: Path, facts: dict[str, Any]) -> Callable[[], tuple[Any, Any]]:
-    settings = finished_settings(run)
-
+def _pixels(settings: dict[str, Any], facts: dict[str, Any]) -> Callable[[], tuple[Any, Any]]:
     @functools.cache
     def pixels() -> tuple[Any, Any]:
         if "pixel_mean" in facts:

@@ -112,14 +112,14 @@ def compare(
     chance = None if loss else 1 / learner.classes(seed)
     if chance and target is not None:
         real("target", target, 0, 1)
-    total = learner.length.total_steps
+    total, optimizers = learner.length.total_steps, labelled(optimizers)
     contenders = {
         label: makers.contender(label, given, rates, learner.length, schedule)
-        for label, given in labelled(optimizers).items()
+        for label, given in optimizers.items()
     }
     # The grid of a named optimizer stays where the folder has it, even if its default has moved.
     for label, centre in (folder.stored_setting(out, "optimizers") or {}).items():
-        if isinstance(labelled(optimizers).get(label), str):
+        if isinstance(optimizers.get(label), str):
             contenders[label] = contenders[label]._replace(learning_rate=centre)
     choices = {label: dict(c.choices) for label, c in contenders.items() if c.choices}
     trials = trials or (10 if choices else 5)

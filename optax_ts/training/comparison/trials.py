@@ -128,8 +128,8 @@ class Runner:
 
     def first(self, name: str, seed: int) -> Trial:
         """Returns the trial that an optimizer's tuning is centred on."""
-        _, rate, choices = self.contenders[name]
-        return Trial(name, rate, seed, numbers={key: values[0] for key, values in choices.items()})
+        entry = self.contenders[name]
+        return Trial(name, entry.learning_rate, seed, numbers=entry.first_numbers)
 
     def fingerprints(self, seed: int, test: Any = None) -> dict[str, str]:
         """Returns a hash of each optimizer's whole program, with that of a test sampler."""

@@ -34,9 +34,9 @@ def tune(
     def go_on(name: str, count: int) -> None:
         done[name] += run(_neighbours(done[name], contenders[name].choices, spacing)[:count])
 
-    for name, (_, centre, choices) in contenders.items():
-        if centre is not None:
-            numbers = {key: values[0] for key, values in choices.items()}
+    for name, entry in contenders.items():
+        if (centre := entry.learning_rate) is not None:
+            numbers = entry.first_numbers
             done[name] = run(
                 [Trial(name, _tidy(centre * x), seed, numbers=numbers) for x in factors]
             )

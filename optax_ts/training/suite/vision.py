@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+from optax_ts import _leaves
 from optax_ts.training import data, models, optimizers
 from optax_ts.training.conv import conv_general_dilated
 from optax_ts.training.engine import Engine, Loop, Program
@@ -146,7 +147,7 @@ def lora(data_dir: Any, rank: int = 16) -> Task:
     list(loop.steps([{}]))
     base, others = loop.state.params, loop.state.others
     adapted = {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf.shape
+        _leaves.name(path): leaf.shape
         for path, leaf in jax.tree.leaves_with_path(base)
         if path[0].key == "blocks" and path[-1].key == "kernel"
     }
@@ -166,7 +167,7 @@ def lora(data_dir: Any, rank: int = 16) -> Task:
 
     def call(variables: Any, images: jax.Array) -> jax.Array:
         def adapt(path: Any, kernel: jax.Array) -> jax.Array:
-            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            name = _leaves.name(path)
             if (pair := variables["params"]["adapters"].get(name)) is None:
                 return kernel
             return kernel + (pair["lora_a"] @ pair["lora_b"]).reshape(kernel.shape)
