@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from optax_ts import presets, schedules, stability
     from optax_ts._compact import ScaleByTwoStepState, compact_two_step, scale_by_two_step
+    from optax_ts._layout import layout
     from optax_ts._migration import migrate_state
     from optax_ts._preconditioned import preconditioned_two_step
     from optax_ts._stochastic import stochastic_two_step
@@ -15,6 +16,7 @@ __all__ = [
     "ScaleByTwoStepState",
     "TwoStepState",
     "compact_two_step",
+    "layout",
     "migrate_state",
     "preconditioned_two_step",
     "presets",
@@ -29,6 +31,7 @@ _HOMES = {
     "ScaleByTwoStepState": "_compact",
     "TwoStepState": "_two_step",
     "compact_two_step": "_compact",
+    "layout": "_layout",
     "migrate_state": "_migration",
     "preconditioned_two_step": "_preconditioned",
     "scale_by_two_step": "_compact",
