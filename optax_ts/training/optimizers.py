@@ -5,13 +5,14 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 import optax_ts
-from optax_ts import _preconditioned
-from optax_ts.training import catalogue, checks, matrices
+from optax_ts import _layout, _preconditioned
+from optax_ts.training import catalogue, checks
 from optax_ts.training.errors import UserError
 from optax_ts.training.frameworks import accepts, fits
 
@@ -92,8 +93,17 @@ def halving(make: Factory) -> Factory:
 _SCHEDULES = {"linear": linear, "halving": halving}
 
 
+def _each_matrix(function: Callable[[_layout.Leaf], Any], params: Any, otherwise: Any) -> Any:
+    """Maps a function over the layout of the matrices. For the rivals, depthwise kernels count."""
+    found = [
+        function(leaf) if leaf and leaf.kind in ("matrix", "depthwise") else otherwise
+        for leaf in _layout.layout(params).leaves
+    ]
+    return jax.tree.unflatten(jax.tree.structure(params), found)
+
+
 def _is_matrix(params: Any) -> Any:
-    return matrices.each(lambda matrix: matrix is not None, params)
+    return _each_matrix(lambda leaf: True, params, False)
 
 
 def _decayed(decay: ArrayLike | None, optimizer: Any) -> optax.GradientTransformation:
@@ -147,11 +157,11 @@ def adamw(rate: Any, momentum: Any = 0.9, decay: Any = 0.1, b2: Any = 0.99) -> A
 def muon(rate: Any, momentum: Any = 0.9, decay: Any = 0.1) -> Any:
     """Muon on every matrix, kernels and stacked layers included, and Adam on the rest."""
 
-    def axes(matrix: matrices.Matrix | None) -> Any:
-        return matrix and optax.contrib.MuonDimensionNumbers(*matrix)
+    def axes(leaf: _layout.Leaf) -> Any:
+        return optax.contrib.MuonDimensionNumbers(leaf.inputs, leaf.outputs)
 
     def for_model(params: Any) -> Any:
-        found = matrices.each(axes, params)
+        found = _each_matrix(axes, params, None)
         return optax.contrib.muon(
             rate,
             beta=momentum,
@@ -172,7 +182,7 @@ def kron(rate: Any, momentum: Any = 0.9, decay: Any = 0.1) -> Any:
         raise UserError("kron needs Python 3.12 or later and `pip install rollfast`.") from error
 
     def for_model(params: Any) -> Any:
-        stacked = matrices.each(lambda matrix: bool(matrix and matrix.stacked), params)
+        stacked = _each_matrix(lambda leaf: bool(leaf.stack), params, False)
         return rollfast.kron(
             rate, momentum, lambda _: decay, weight_decay_mask=_is_matrix, scanned_layers=stacked
         )

@@ -11,7 +11,7 @@ import optax
 import pytest
 from flax import nnx
 
-from optax_ts.training import data, frameworks, matrices
+from optax_ts.training import data, frameworks, optimizers
 from optax_ts.training.comparison import compare
 from optax_ts.training.config import TrainConfig
 from optax_ts.training.errors import UserError
@@ -275,13 +275,15 @@ def test_a_task_that_cannot_work_is_named(change, message):
         ({"kernel": (64, 4, 16), "bias": (4, 16)}, ((0,), (1, 2))),
         ({"kernel": (4, 16, 64), "bias": (64,)}, ((0, 1), (2,))),
         ({"kernel": (4, 64, 4, 16), "bias": (4, 4, 16)}, ((1,), (2, 3))),
-        ({"weight": (16, 8, 3, 3), "bias": (16, 1, 1)}, ((1, 2, 3), (0,))),
+        ({"weight": (16, 8, 3, 3), "bias": (16, 1, 1)}, ((2, 3, 1), (0,))),
+        ({"dw_kernel": (3, 3, 1, 16)}, ((0, 1, 2), (3,))),
         ({"weight": (5, 16, 8), "bias": (5, 16)}, ((2,), (1,))),
         ({"scale": (5, 16), "bias": (5, 16)}, None),
         ({"embedding": (100, 16)}, None),
     ],
 )
 def test_the_rivals_are_told_the_axes_of_each_kind_of_layer(layer, expected):
-    found = matrices.each(lambda matrix: [matrix], {k: np.zeros(v) for k, v in layer.items()})
+    params = {name: np.zeros(shape) for name, shape in layer.items()}
+    found = optimizers._each_matrix(lambda leaf: [(leaf.inputs, leaf.outputs)], params, [None])
     assert found.pop("bias", [None]) == [None]
     assert list(found.values()) == [[expected]]
