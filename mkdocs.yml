@@ -9,6 +9,7 @@ nav:
   - index.md
   - choosing.md
   - optimizers.md
+  - layout.md
   - migrating.md
   - stability.md
   - training.md
