@@ -1,9 +1,6 @@
 """The one training loop: compiled steps on the devices, watched from the host."""
 
-import contextlib
 import functools
-import hashlib
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,17 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.extend.core import Literal
 
-from optax_ts.training import cluster, data
-from optax_ts.training.errors import UserError
+from optax_ts.training import cluster
 from optax_ts.training.learner import Learner, State, scored_size
+from optax_ts.training.memory import check_memory, nbytes
+from optax_ts.training.program_hash import program_hash
 
 # The numbers of an optimizer, such as its rate. They are traced, so one program serves them all.
 Setting = Mapping[str, Any]
 
 _FEWEST_STEPS = 4
-_SMALLER = "Take a smaller model, a lower `width` or a smaller `batch_size`."
 
 
 def _on_cpu() -> bool:
@@ -125,7 +121,7 @@ class Program:
         arguments = self._arguments([setting], [seed], [learner.variables(seed)])
         self.blank = jax.eval_shape(self._start, *arguments)
         # Placing a state or saving it makes a second copy, and the starting weights are kept.
-        _check_memory(2 * nbytes(self.blank) + nbytes((self.blank.params, engine.train)))
+        check_memory(2 * nbytes(self.blank) + nbytes((self.blank.params, engine.train)))
         order = jax.eval_shape(engine.shuffle, self.blank.key, self.blank.step)
         steps = engine.jit(engine.across(advance, shared=2), donate_argnums=0)
         self._traced = steps.trace(self.blank, order, arguments[0], engine.train, 1)
@@ -149,7 +145,7 @@ class Program:
         """Takes a state, its order, its settings, the data and a count. It donates the state."""
         compiled = self._traced.lower().compile()
         if memory := compiled.memory_analysis():
-            _check_memory(memory.argument_size_in_bytes + memory.temp_size_in_bytes)
+            check_memory(memory.argument_size_in_bytes + memory.temp_size_in_bytes)
         return compiled
 
     def start(
@@ -167,20 +163,7 @@ class Program:
             self._traced,
             *(self.engine.sums.trace(*self.blank[:2], source) for source in scored),
         ]
-        texts = [program.lower().as_text() for program in programs]
-        arrays = data.fingerprint(variables, [list(_constants(x.jaxpr)) for x in programs])
-        return hashlib.sha256(repr((texts, arrays)).encode()).hexdigest()[:16]
-
-
-def _constants(jaxpr: Any) -> Iterator[Any]:
-    """Yields the arrays that a program has closed over, of which its text holds only small ones."""
-    yield from getattr(jaxpr, "consts", ())
-    for equation in jaxpr.eqns:
-        yield from (x.val for x in equation.invars if isinstance(x, Literal) and np.ndim(x.val))
-        for value in equation.params.values():
-            for inner in value if isinstance(value, tuple) else (value,):
-                if hasattr(inner, "eqns"):
-                    yield from _constants(inner)
+        return program_hash(programs, variables)
 
 
 class Loop:
@@ -274,35 +257,3 @@ class Loop:
 
     def _so_far(self, values: jax.Array) -> np.ndarray:
         return np.array(cluster.local(values), ndmin=2)[:, : self.step - self._first]
-
-
-def nbytes(tree: Any) -> int:
-    """Returns the size of the arrays, or of the arrays that shapes stand for."""
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def _check_memory(needed: int) -> None:
-    """Refuses in time. Linux would grant the memory, and then kill the process for using it."""
-    if _on_cpu() and hasattr(os, "sysconf"):
-        there = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if needed > there:
-            raise UserError(
-                f"Training needs {needed / 1e9:,.0f} GB of memory or more, and this machine has "
-                f"{there / 1e9:,.0f} GB. {_SMALLER}"
-            )
-
-
-@contextlib.contextmanager
-def within_memory() -> Iterator[None]:
-    """Turns a failure to allocate, on the host or on a device, into a `UserError`."""
-    try:
-        yield
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        text = str(error)
-        if (
-            isinstance(error, MemoryError)
-            or "RESOURCE_EXHAUSTED" in text
-            or "Out of memory" in text
-        ):
-            raise UserError(f"Memory ran out. {_SMALLER}") from error
-        raise

@@ -24,8 +24,9 @@ from optax_ts.training import (
     resuming,
 )
 from optax_ts.training.config import TrainConfig
-from optax_ts.training.engine import Loop, within_memory
+from optax_ts.training.engine import Loop
 from optax_ts.training.errors import Stopped, UserError
+from optax_ts.training.memory import within_memory
 from optax_ts.training.results import Metrics
 from optax_ts.training.task import Task
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from optax_ts.training import cli, data, engine, models
+from optax_ts.training import cli, data, memory, models
 from optax_ts.training.config import TrainConfig
 from optax_ts.training.errors import UserError
 from optax_ts.training.results import load_model
@@ -209,8 +209,8 @@ def test_a_disk_that_fills_gets_one_line_and_loses_nothing(finished, stopped, li
 
 
 def test_a_model_too_large_for_memory_gets_one_line(tmp_path, capsys, monkeypatch):
-    with pytest.raises(UserError, match="Memory ran out"), engine.within_memory():
+    with pytest.raises(UserError, match="Memory ran out"), memory.within_memory():
         jnp.ones((2**25, 2**25)).block_until_ready()
-    monkeypatch.setattr(engine.os, "sysconf", lambda name: 512)
+    monkeypatch.setattr(memory.os, "sysconf", lambda name: 512)
     assert "GB of memory or more" in refusal(capsys, "train", "--out", tmp_path / "out")
     assert not (tmp_path / "out").exists()

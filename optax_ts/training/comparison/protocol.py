@@ -15,9 +15,10 @@ from optax_ts.training import optimizers as makers
 from optax_ts.training.checks import check, real
 from optax_ts.training.comparison import figures, measures, tables, tuning
 from optax_ts.training.comparison.trials import Runner, Trial
-from optax_ts.training.engine import Engine, nbytes, within_memory
+from optax_ts.training.engine import Engine
 from optax_ts.training.errors import UserError
 from optax_ts.training.learner import Learner
+from optax_ts.training.memory import nbytes, within_memory
 from optax_ts.training.task import Task
 
 _MOST_LANES = 5

@@ -12,9 +12,10 @@ from optax_ts.training import optimizers as makers
 from optax_ts.training.checks import check, choose
 from optax_ts.training.comparison import measures, protocol, tables, trials, tuning
 from optax_ts.training.comparison.trials import Runner, Trial
-from optax_ts.training.engine import Engine, within_memory
+from optax_ts.training.engine import Engine
 from optax_ts.training.errors import UserError
 from optax_ts.training.learner import Learner
+from optax_ts.training.memory import within_memory
 from optax_ts.training.task import Task
 
 RIVALS = Path(__file__).with_name("rivals")
