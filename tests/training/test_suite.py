@@ -27,8 +27,14 @@ def test_a_stored_rival_had_its_budget_and_its_winner_was_rerun(task, rival):
     assert lengths == {facts.steps // divisor: 3 for divisor in (1, 2, 4)}
 
 
+def test_every_task_has_its_rivals():
+    for task, facts in catalogue.SUITE.items():
+        assert set(study.stored(task)) == {"adamw", "muon", *["kron"] * (not facts.held_out)}
+
+
+# `language` would take minutes, and all its code is that of `characters`.
 @pytest.mark.long
-@pytest.mark.parametrize("task", [task for task, rival in STORED if rival == "adamw"])
+@pytest.mark.parametrize("task", [task for task in catalogue.SUITE if task != "language"])
 def test_the_task_is_still_the_one_that_its_rivals_ran(task, request):
     facts = catalogue.SUITE[task]
     if "vision" in facts.builder or task == "denoiser":

@@ -11,6 +11,9 @@ import numpy as np
 from optax_ts.training.suite.vision import cifar10
 from optax_ts.training.task import Task
 
+# The PINN and the field are fitted about as closely as a GPU's products are rounded by default.
+_PRECISION = "highest"
+
 
 def _psnr(error: jax.Array) -> jax.Array:
     return -10 * jnp.log10(error)
@@ -24,7 +27,8 @@ def pinn() -> Task:
 
     def solution(network: Any, point: jax.Array) -> jax.Array:
         # It is 0 on the boundary. Unless its inputs are stretched, training starts on a plateau.
-        return (1 - point[0] ** 2) * (1 - point[1] ** 2) * network(3 * point)
+        with jax.default_matmul_precision(_PRECISION):
+            return (1 - point[0] ** 2) * (1 - point[1] ** 2) * network(3 * point)
 
     def residual(network: Any, point: jax.Array) -> jax.Array:
         def curvature(axis: jax.Array) -> jax.Array:
@@ -71,7 +75,8 @@ def photograph() -> Task:
     def loss(layers: Any, batch: Any, key: Any = None) -> jax.Array:
         x, truth = batch
         for i, layer in enumerate(layers):
-            x = (jax.nn.gelu(x) if i else x) @ layer["w"] + layer["b"][None]
+            x = jnp.matmul(jax.nn.gelu(x) if i else x, layer["w"], precision=_PRECISION)
+            x += layer["b"][None]
         return jnp.mean((x - truth) ** 2)
 
     pixels = features.astype(np.float32), colours
