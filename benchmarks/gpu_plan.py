@@ -1,6 +1,6 @@
 """The parts that gpu.py runs, the most valuable first.
 
-The estimates are guesses for a data-centre GPU, and are mostly compilation.
+The estimates are generous ones for an H100, and are mostly compilation.
 """
 
 import json
@@ -10,9 +10,16 @@ from typing import Any
 
 from resumable import Part
 
-# Large enough for Adam to take over a millisecond on an H100, far longer than it takes to launch.
-MAIN_TREE = "160M in 16 leaves"
-_MAIN = ["compact_two_step", "two_step", "stochastic_two_step", "preconditioned_two_step"]
+# Large enough for Adam to take three milliseconds on an H100, far longer than it takes to launch.
+MAIN_TREE = "320M in 8 leaves"
+_MAIN = [
+    "compact_two_step",
+    "two_step",
+    "stochastic_two_step",
+    "preconditioned_two_step",
+    "whitened_two_step",
+    "optax.contrib.muon",
+]
 _VARIANTS = [
     "optax.sgd, momentum",
     "compact_two_step, bfloat16",
@@ -66,7 +73,7 @@ def plan(*, rehearsal: bool) -> list[Part]:
             updates("variants", 40, "2 tiny leaves", _VARIANTS),
         ]
     return [
-        updates("main", 50, MAIN_TREE, _MAIN),
+        updates("main", 70, MAIN_TREE, _MAIN),
         tests("digits", 50, "tests/training/test_gpu.py::test_digits_are_learned", *_TRAIN_EXTRA),
         training("vgg16", "optax_ts", 45),
         training("vgg16", "torch.compile", 70),
@@ -79,7 +86,7 @@ def plan(*, rehearsal: bool) -> list[Part]:
         training("efficientnetv2", "optax_ts", 130),
         training("efficientnetv2", "torch.compile", 170),
         learns("efficientnetv2", 150),
-        updates("variants", 50, MAIN_TREE, _VARIANTS),
+        updates("variants", 50, "160M in 16 leaves", _VARIANTS),
         training("vgg16", "cuda-graphs", 60),
         training("alexnet", "cuda-graphs", 45),
         training("efficientnetv2", "plain-conv", 110),

@@ -41,15 +41,20 @@ OPTIMIZERS = {
     "two_step, heavy ball": optax_ts.two_step(1e-3, **BALL),
     "stochastic_two_step": optax_ts.stochastic_two_step(1e-3, steps_per_epoch=390),
     "preconditioned_two_step": optax_ts.preconditioned_two_step(total_steps=100_000),
+    "whitened_two_step": optax_ts.whitened_two_step(total_steps=100_000),
+    "optax.contrib.muon": optax.contrib.muon(1e-3),
 }
-# The recipe multiplies matrices, which at these sizes takes a CPU too long to be a default.
-ELEMENTWISE = [name for name in OPTIMIZERS if name != "preconditioned_two_step"]
+# The last three multiply matrices, which at these sizes takes a CPU too long to be a default.
+ELEMENTWISE = list(OPTIMIZERS)[:-3]
 TREES = {
     "40M in 1 leaf": [(8000, 5000)],
     "40M in 40 leaves": [(1000, 1000)] * 40,
     "200 small leaves": [(8 + i, 16) for i in range(200)],
     "160M in 16 leaves": [(4000, 2500)] * 16,
-    "400M in 40 leaves": [(4000, 2500)] * 40,
+    "320M in 8 leaves": [(8000, 5000)] * 8,
+    "60 small matrices": [(64, 64), (64, 128), (128, 64)] * 20,
+    "2,000 small matrices": [(16, 16), (16, 32), (32, 16), (32, 32)] * 500,
+    "4 large matrices": [(1024, 1024), (512, 2048)] * 2,
     "2 tiny leaves": [(32, 16)] * 2,
 }
 

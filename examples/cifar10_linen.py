@@ -2,7 +2,7 @@
 
     python examples/cifar10_linen.py [--data-dir DIR]
 
-It needs the [train] extra. Four epochs reach a test accuracy of 74.6%.
+It needs the [train] extra. Four epochs reach a test accuracy of 76.8%.
 """
 
 from typing import Any

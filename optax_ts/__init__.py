@@ -8,11 +8,13 @@ if TYPE_CHECKING:
     from optax_ts._compact import ScaleByTwoStepState, compact_two_step, scale_by_two_step
     from optax_ts._layout import layout
     from optax_ts._migration import migrate_state
-    from optax_ts._preconditioned import preconditioned_two_step
+    from optax_ts._preconditioned import preconditioned_two_step, whitened_two_step
+    from optax_ts._recipe import RecipeState
     from optax_ts._stochastic import stochastic_two_step
     from optax_ts._two_step import TwoStepState, two_step
 
 __all__ = [
+    "RecipeState",
     "ScaleByTwoStepState",
     "TwoStepState",
     "compact_two_step",
@@ -25,9 +27,11 @@ __all__ = [
     "stability",
     "stochastic_two_step",
     "two_step",
+    "whitened_two_step",
 ]
 
 _HOMES = {
+    "RecipeState": "_recipe",
     "ScaleByTwoStepState": "_compact",
     "TwoStepState": "_two_step",
     "compact_two_step": "_compact",
@@ -37,6 +41,7 @@ _HOMES = {
     "scale_by_two_step": "_compact",
     "stochastic_two_step": "_stochastic",
     "two_step": "_two_step",
+    "whitened_two_step": "_preconditioned",
 }
 
 

@@ -27,7 +27,7 @@ class ScaleByTwoStepState(NamedTuple):
     carry: optax.Updates
 
 
-class _Terms(NamedTuple):
+class Terms(NamedTuple):
     """a[k], m[k+1] and b[k+1]. None leaves the last one out."""
 
     grad: jax.Array
@@ -164,32 +164,32 @@ def _filter(
     ) -> tuple[optax.Updates, ScaleByTwoStepState]:
         del extra_args
         next_count = optax.safe_increment(state.count)
-        terms = _Terms(
+        terms = Terms(
             grad=scaled(sigma0, state.count),
             next_momentum=_scalars.momentum(_scalars.at(rho0, next_count)),
             next_prev_grad=None if _scalars.known(sigma1) == 0 else scaled(sigma1, next_count),
         )
 
-        def step(grad: Any, carry: Any, param: Any = None) -> tuple:
+        def leaf(grad: Any, carry: Any, param: Any = None) -> tuple:
             if grad is None or carry is None:
                 return None, carry
             if not _leaves.is_inexact(carry):
                 return jnp.zeros_like(carry), carry
             # A 16-bit buffer is too coarse to recover a step from, even in its sign.
             recover = recoverable and carry.dtype.itemsize >= 4
-            return _step(terms, state.count, grad, carry, param, recover=recover)
+            return step(terms, state.count, grad, carry, param, recover=recover)
 
         # With a rate, the updates are usually added to `params` as they are.
         hints = () if params is None or learning_rate is None else (params,)
-        updates, carry = _leaves.map_leaves(step, 2, updates, state.carry, *hints)
+        updates, carry = _leaves.map_leaves(leaf, 2, updates, state.carry, *hints)
         return updates, ScaleByTwoStepState(next_count, carry)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 @partial(jax.jit, static_argnames="recover")
-def _step(
-    terms: _Terms,
+def step(
+    terms: Terms,
     count: jax.Array,
     grad: jax.Array,
     carry: jax.Array,
@@ -203,19 +203,19 @@ def _step(
     a, m = terms.grad.astype(dtype), terms.next_momentum.astype(dtype)
     b = None if terms.next_prev_grad is None else terms.next_prev_grad.astype(dtype)
     # Multiplied out, because JAX 0.10 sees through `stored` when the last operation is a scaling.
-    carry = _round(m * c + (m * a if b is None else m * a + b) * g, carry.dtype, count)
+    carry = dithered(m * c + (m * a if b is None else m * a + b) * g, carry.dtype, count)
     if recover:
         # Nothing else then reads the old buffer, so it is overwritten in place.
         carry = _in_place.stored(carry)
-        step = (carry.astype(dtype) if b is None else carry.astype(dtype) - b * g) * (1 / m)
-        return step.astype(grad.dtype), carry
+        update = (carry.astype(dtype) if b is None else carry.astype(dtype) - b * g) * (1 / m)
+        return update.astype(grad.dtype), carry
     update = (c + a * g).astype(grad.dtype)
     if param is not None and param.dtype == update.dtype:
         carry = _in_place.after(param + update, carry, count)
     return update, carry
 
 
-def _round(value: jax.Array, dtype: jnp.dtype, count: jax.Array) -> jax.Array:
+def dithered(value: jax.Array, dtype: jnp.dtype, count: jax.Array) -> jax.Array:
     """Casts to `dtype`, without bias over the steps if that type is narrower than 32 bits.
 
     In bfloat16, 0.999 x rounds to the nearest value x, so the buffer would never decay. Adding up
@@ -227,4 +227,7 @@ def _round(value: jax.Array, dtype: jnp.dtype, count: jax.Array) -> jax.Array:
     golden = (count.astype(jnp.uint32) * jnp.uint32(0x9E3779B9)).astype(jnp.int32)
     dither = golden.astype(jnp.float32) * (float(info.eps) / 2**32)
     binade = (value.view(jnp.int32) & 0x7F800000).view(jnp.float32)
-    return (value + dither * jnp.maximum(binade, float(info.smallest_normal))).astype(dtype)
+    moved = value + dither * jnp.maximum(binade, float(info.smallest_normal))
+    # Just below a power of 2 the values lie twice as close, so crossing it would bias the result.
+    crossed = (jnp.abs(moved) < binade) & (binade > float(info.smallest_normal))
+    return jnp.where(crossed, value, moved).astype(dtype)

@@ -1,6 +1,6 @@
 """The usual size of the gradient, which no zero, spike or wild start can throw off."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ _MEMORY = 300
 _SPIKE = 3.0
 # The mean starts at this gradient, as a network's first few are often far too large or too small.
 _START = 10
+# The weight of one gradient in the recent size, and the least share of that size that it counts as.
+_NEWEST, _LULL = 0.2, 0.01
 
 
 class SizeState(NamedTuple):
@@ -24,42 +26,55 @@ class SizeState(NamedTuple):
         usual: Their usual size; 0 before the first.
         last: The size of the last one.
         second_last: The size of the one before it.
+        recent: The mean size of the last few.
     """
 
     count: jax.Array  # type: ignore[assignment]  # Optax's name, which hides tuple.count
     usual: jax.Array
     last: jax.Array
     second_last: jax.Array
+    recent: jax.Array
+
+
+class Scales(NamedTuple):
+    """What one gradient's size means for the update.
+
+    Attributes:
+        divisor: What to divide the gradient by, so that its size is 1 as a rule.
+        weight: Its size after that, between `_LULL` and `_SPIKE`.
+        share: Its size over the usual one.
+    """
+
+    divisor: jax.Array
+    weight: jax.Array
+    share: jax.Array
 
 
 def init() -> SizeState:
     """Returns the state before any gradient."""
-    return SizeState(jnp.zeros([], jnp.int32), *(_scalars.as_float(0) for _ in range(3)))
+    return SizeState(jnp.zeros([], jnp.int32), *(_scalars.as_float(0) for _ in range(4)))
 
 
-def update(grads: Any, state: SizeState) -> tuple[jax.Array, jax.Array, SizeState]:
-    """Takes in one gradient.
-
-    Returns:
-        What to divide it by, so that its size is 1 as a rule and never above `_SPIKE`; its size
-        over the usual one, up to 1; and the next state.
-    """
-    size = _rms([leaf for leaf in jax.tree.leaves(grads) if _leaves.is_trained(leaf)])
-    # Under `shard_map`, the shards of one model share one state, and so must share one size.
-    if axes := _leaves.varying_axes(size) - _leaves.varying_axes(state.usual):
-        size = jax.lax.pmean(size, tuple(sorted(axes)))
+def update(grads: list[jax.Array], state: SizeState) -> tuple[Scales, SizeState]:
+    """Takes in one gradient."""
+    size = _leaves.shared_like(_rms(grads), state.usual)
     seen = size != 0
     size = jnp.where(seen, size, 1)
 
     count = optax.safe_increment(state.count)
-    low, high = jnp.minimum(state.last, state.second_last), jnp.maximum(*state[2:])
+    low, high = (
+        jnp.minimum(state.last, state.second_last),
+        jnp.maximum(state.last, state.second_last),
+    )
     median = jnp.where(count < 3, size, jnp.clip(size, low, high))
     window = _scalars.as_float(jnp.clip(count - _START + 1, 1, _MEMORY))
     mean = state.usual + (jnp.minimum(median, _SPIKE * state.usual) - state.usual) / window
     usual = jnp.where(count <= _START, median, mean)
 
-    state = optax.tree.where(seen, SizeState(count, usual, size, state.last), state)
-    return jnp.maximum(usual, size / _SPIKE), jnp.minimum(size, usual) / usual, state
+    divisor = jnp.where(state.count > 0, jnp.clip(state.recent, size / _SPIKE, size / _LULL), size)
+    recent = divisor + _NEWEST * (size - divisor)
+    state = optax.tree.where(seen, SizeState(count, usual, size, state.last, recent), state)
+    return Scales(divisor, size / divisor, size / usual), state
 
 
 def _rms(leaves: list[jax.Array]) -> jax.Array:

@@ -13,7 +13,7 @@ import numpy as np
 from optax_ts import _layout_names, _layout_rules, _leaves
 
 _WITH_INPUTS = ("matrix", "embedding", "depthwise")
-_KINDS = (*_WITH_INPUTS, "vector", "free")
+_KINDS = (*_WITH_INPUTS, "bias", "vector", "free")
 _AXES = ("stack", "in", "out")
 
 
@@ -21,7 +21,8 @@ class Leaf(NamedTuple):
     """What one array is. Each of its axes is in exactly one of `stack`, `inputs` and `outputs`.
 
     Attributes:
-        kind: "matrix", "embedding", "depthwise", "vector" or "free". The last two have no inputs.
+        kind: "matrix", "embedding", "depthwise", "bias", "vector" or "free". The last three have
+            no inputs.
         shape: The array's shape.
         stack: The axes that count layers or experts.
         inputs: The axes of a layer's inputs: those in space first, and then the channels.
@@ -39,6 +40,12 @@ class Leaf(NamedTuple):
         """The numbers of layers, of inputs and of outputs."""
         layers, inputs, outputs = (math.prod(self.shape[i] for i in axes) for axes in self[2:])
         return layers, inputs, outputs
+
+    @property
+    def is_convolution(self) -> bool:
+        """Whether the leaf is a matrix whose inputs include a window of two or three dimensions."""
+        window = [self.shape[axis] for axis in self.inputs[:-1]]
+        return self.kind == "matrix" and len(window) > 1 and math.prod(window) > 1
 
     def fold(self, x: Any) -> Any:
         """Turns an array of this shape into a stack of matrices, of shape `folded`."""
@@ -111,7 +118,7 @@ def layout(params: Any, corrections: Corrections | None = None) -> Layout:
         >>> params = {"w": jnp.ones((4, 8, 2)), "b": jnp.ones((4, 2)), "codes": jnp.ones((9, 8))}
         >>> optax_ts.layout(params, {"codes": "embedding"})
         name   shape      kind        axes
-        b      (4, 2)     vector:     stack out
+        b      (4, 2)     bias:       stack out
         codes  (9, 8)     embedding:  in out
         w      (4, 8, 2)  matrix:     stack in out
     """

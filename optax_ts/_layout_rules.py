@@ -69,8 +69,10 @@ def infer(sites: list[Site]) -> list[tuple[str, int, Axes]]:
     _read_matrices(leaves)
     _find_depthwise([leaf for leaf in leaves if leaf.kind in ("matrix", "embedding")])
     _find_vectors(leaves)
+    _find_biases(leaves)
+    flat = "bias", "vector", "free"
     return [
-        (x.kind, x.stack, tuple(range(x.stack, x.rank)) if x.kind in ("vector", "free") else x.out)
+        (x.kind, x.stack, tuple(range(x.stack, x.rank)) if x.kind in flat else x.out)
         for x in leaves
     ]
 
@@ -245,3 +247,13 @@ def _find_vectors(leaves: list[_Reading]) -> None:
             size = leaf.shape[-1] if leaf.rank > leaf.stack else None
             is_vector = (leaf.layer, size) in beside or (leaf.name.noun and size in widths)
             leaf.kind = "vector" if is_vector else "free"
+
+
+def _find_biases(leaves: list[_Reading]) -> None:
+    """Sets the vectors that are added to a matrix's outputs apart from those of norms."""
+    weights = [leaf for leaf in leaves if leaf.kind in ("matrix", "depthwise")]
+    paired, layers = {leaf.bias for leaf in weights}, {leaf.layer for leaf in weights}
+    for leaf in leaves:
+        plain = leaf.name.noun in ("", "b", "bias") and not leaf.name.in_norm
+        if leaf.kind == "vector" and (leaf in paired or (plain and leaf.layer in layers)):
+            leaf.kind = "bias"

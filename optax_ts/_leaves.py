@@ -30,6 +30,12 @@ def varying_axes(leaf: jax.Array) -> frozenset[Any]:
     return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
 
 
+def shared_like(new: jax.Array, old: jax.Array) -> jax.Array:
+    """Under `shard_map`, averages a new value over the devices that all held the same old one."""
+    axes = varying_axes(new) - varying_axes(old)
+    return jax.lax.pmean(new, tuple(sorted(axes))) if axes else new
+
+
 def working_dtype(dtype: jax.typing.DTypeLike) -> np.dtype:
     """Returns the type that a leaf is computed in: its own, but at least 32 bits wide."""
     return jnp.dtype(jnp.float32 if jnp.dtype(dtype).itemsize < 4 else dtype)

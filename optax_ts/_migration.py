@@ -5,11 +5,10 @@ matched by the names along their paths. Format 1 differs from format 2 in two wa
 
 - `TwoStepState` had no `prev_step`. It was the weights less `prev_params`, which for 16-bit weights
   was float32.
-- The recipe kept the mean norm of its filtered gradient, `usual_norm`, in place of a `SizeState`,
-  and its filter ran on gradients that were not rescaled.
+- The recipe was a pair: the state of its filter, and the mean norm of the filtered gradient,
+  `usual_norm`. Its step and the direction in its buffer carry over, and the rest starts afresh.
 """
 
-import math
 from typing import Any, TypeVar
 
 import jax
@@ -18,6 +17,7 @@ import numpy as np
 import optax
 
 from optax_ts._leaves import is_key, named
+from optax_ts._recipe import RecipeState
 
 T = TypeVar("T")
 _Leaves = dict[str, Any]
@@ -50,7 +50,7 @@ def migrate_state(stored: Any, like: T, params: optax.Params) -> T:
     weights = named(params.fast if isinstance(params, optax.LookaheadParams) else params)
     leaves, wanted = named(stored), named(like)
     for name in [name for name in leaves if name.rpartition(".")[2] == "usual_norm"]:
-        leaves = _rescaled(leaves, name)
+        leaves = _as_recipe_state(leaves, name, wanted)
     for name in wanted.keys() - leaves.keys():
         start, found, end = f".{name}".partition(".prev_step")
         if found and (previous := f"{start}.prev_params{end}"[1:]) in leaves:
@@ -80,22 +80,30 @@ def _last_step(count: Any, previous: Any, weights: _Leaves, name: str) -> np.nda
     )
 
 
-def _rescaled(leaves: _Leaves, name: str) -> _Leaves:
+def _as_recipe_state(leaves: _Leaves, name: str, wanted: _Leaves) -> _Leaves:
     """Converts the recipe whose `usual_norm` has this name."""
-    recipe, norm = name.removesuffix("1.usual_norm"), np.asarray(leaves[name])
-    buffers = {
-        key: np.asarray(leaf)
-        for key, leaf in leaves.items()
-        if key.startswith(f"{recipe}0.carry") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    recipe, lanes = name.removesuffix("1.usual_norm"), np.ndim(leaves[name])
+    old = {
+        key: leaf for key, leaf in leaves.items() if key.startswith((f"{recipe}0.", f"{recipe}1."))
     }
-    # The filter changes the norm of noisy gradients by about a seventh, which is soon forgotten.
-    usual = norm / math.sqrt(max(sum(leaf.size for leaf in buffers.values()) // norm.size, 1))
-    divisor = np.where(usual > 0, usual, 1)
-    return (
-        {key: leaf for key, leaf in leaves.items() if key != name}
-        | {key: leaf / _leading(divisor, leaf) for key, leaf in buffers.items()}
-        | {f"{recipe}1.{field}": usual for field in ("usual", "last", "second_last")}
-    )
+    # `inject_hyperparams` stored these two while their defaults were numbers.
+    injected = {f"{recipe.removesuffix('inner_state.')}hyperparams.{x}" for x in ("rho0", "sigma0")}
+    gone = old.keys() | (injected - wanted.keys())
+    new = {key: leaf for key, leaf in leaves.items() if key not in gone}
+    for key, leaf in old.items():
+        field = key.removeprefix(f"{recipe}0.")
+        if field.startswith("carry") and jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.size:
+            # The filter now runs on normalised gradients, which leave about this much in it.
+            sizes = np.abs(np.asarray(leaf)).astype(np.float64)
+            rms = np.sqrt(np.mean(sizes**2, tuple(range(lanes, leaf.ndim)), keepdims=True))
+            new[recipe + field] = np.asarray(leaf) * (0.25 / np.where(rms > 0, rms, 1))
+        elif field != key:
+            new[recipe + field] = leaf
+    for key, like in wanted.items():
+        is_factor = key.endswith((".inputs", ".outputs"))  # Only `whitened_two_step` has those.
+        if key.startswith(tuple(recipe + x for x in RecipeState._fields[2:])) and not is_factor:
+            new[key] = np.full(like.shape, key.endswith(".share"), like.dtype)
+    return new
 
 
 def _leading(scalar: Any, leaf: np.ndarray) -> np.ndarray:

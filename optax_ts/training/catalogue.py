@@ -75,6 +75,7 @@ class Optimizer(NamedTuple):
 OPTIMIZERS = {
     "stochastic-two-step": Optimizer("algorithm2", _PLAIN, (1.9, 1.0, -0.5), own_schedule=True),
     "preconditioned-two-step": Optimizer("preconditioned", {}, own_schedule=True),
+    "whitened-two-step": Optimizer("whitened", {}, own_schedule=True),
     "two-step": Optimizer("two_step", _PLAIN, (1.9, 1.0, -0.5)),
     "compact-two-step": Optimizer("compact_two_step", _PLAIN, (1.9, 1.0, -0.5)),
     "momentum": Optimizer("heavy_ball", _PLAIN, (1.9, 1.0, 0.0)),
@@ -84,6 +85,7 @@ OPTIMIZERS = {
     "muon": Optimizer("muon", _DECOUPLED, over_adam=2),
     "kron": Optimizer("kron", _DECOUPLED, over_adam=1),
 }
+RECIPES = ("preconditioned-two-step", "whitened-two-step")
 COMPARED = (
     "stochastic-two-step",
     "preconditioned-two-step",

@@ -11,7 +11,7 @@ import optax
 from jax.typing import ArrayLike
 
 import optax_ts
-from optax_ts import _layout, _preconditioned
+from optax_ts import _layout, _recipe_rate
 from optax_ts.training import catalogue, checks
 from optax_ts.training.errors import UserError
 from optax_ts.training.frameworks import accepts, fits
@@ -130,6 +130,11 @@ def preconditioned(rate: Any, run: RunLength) -> Any:
     return optax_ts.preconditioned_two_step(total_steps=run.total_steps, learning_rate=rate)
 
 
+def whitened(rate: Any, run: RunLength) -> Any:
+    """`whitened_two_step` for the length of the run."""
+    return optax_ts.whitened_two_step(total_steps=run.total_steps, learning_rate=rate)
+
+
 def two_step(rate: Any, momentum: Any = 0.9, decay: Any = None) -> Any:
     return _decayed(decay, optax_ts.two_step(rate, rho0=1 + momentum))
 
@@ -207,7 +212,7 @@ def named(name: str, rates: catalogue.Rates, run: RunLength, schedule: str) -> C
     elif facts.over_adam is not None:
         rate = rates.adaptive * facts.over_adam
     else:
-        rate = float(_preconditioned.default_rate(run.total_steps))
+        rate = float(_recipe_rate.default_rate(run.total_steps))
     build = build if facts.own_schedule else _SCHEDULES[schedule](build)
     return Contender(build, rate, facts.choices if schedule == "linear" else {})
 
@@ -229,9 +234,7 @@ def contender(
         entry = named(
             checks.choose("optimizers", given, catalogue.OPTIMIZERS), rates, run, schedule
         )
-        return (
-            entry if recipes or entry.build is not preconditioned else Contender(entry.build, None)
-        )
+        return entry if recipes or given not in catalogue.RECIPES else Contender(entry.build, None)
     if isinstance(given, Contender):
         rate = given.learning_rate
         return Contender(
@@ -250,7 +253,7 @@ def contender(
             and (recipes or not alone)
         ):
             sized = Contender(lambda r, run: given(learning_rate=r, total_steps=run.total_steps))
-            centre = float(_preconditioned.default_rate(run.total_steps))
+            centre = float(_recipe_rate.default_rate(run.total_steps))
             return sized._replace(learning_rate=centre) if alone else sized
         if alone:
             return Contender(lambda rate, run: given(total_steps=run.total_steps), None)

@@ -73,7 +73,12 @@ def make(config: TrainConfig, task: Task | None, optimizer: Any) -> Plan:
         learner.classes(config.seed)
     length, named = learner.length, optimizer is None
     build, centre, _ = entry = optimizers.contender(
-        "`optimizer`", config.optimizer if named else optimizer, rates, length, settings["schedule"]
+        "`optimizer`",
+        config.optimizer if named else optimizer,
+        rates,
+        length,
+        settings["schedule"],
+        recipes=named or config.learning_rate is not None,
     )
     rate = config.learning_rate or centre
     if not named and (rate == "auto" or (rate and centre is None)):
@@ -85,6 +90,8 @@ def make(config: TrainConfig, task: Task | None, optimizer: Any) -> Plan:
             raise UserError(str(error)) from error
 
     def optimizer_at(setting: Setting) -> Any:
+        if named and config.optimizer in catalogue.RECIPES and rate == centre:
+            return build(None, length)  # Only then does a recipe spare pretrained weights.
         if named:
             return build(setting["learning_rate"], length)
         return build(rate, length, **entry.first_numbers)
@@ -101,7 +108,7 @@ def make(config: TrainConfig, task: Task | None, optimizer: Any) -> Plan:
 def _with_inherited(config: TrainConfig, *, own_task: bool) -> TrainConfig:
     """Fills in what a run takes from the folder that it resumes, and from `start_from`."""
 
-    def read() -> dict[str, str]:
+    def read() -> dict[str, Any]:
         resumed = config.out if config.resume else None
         found = {"schedule": folder.stored_setting(resumed, "schedule") or "linear"}
         # A resumed run may have outlived the one that it started from.
@@ -109,7 +116,12 @@ def _with_inherited(config: TrainConfig, *, own_task: bool) -> TrainConfig:
             earlier = results.finished_settings(config.start_from)
             same_data = not config.data and config.dataset in (None, earlier["dataset"])
             found |= {name: earlier.get(name) for name in _NETWORK + _DATA * same_data}
-        return {name: str(value) for name, value in found.items() if value}
+        texts = {name: str(value) for name, value in found.items() if value}
+        # A recipe's default rate may have moved since the run began.
+        same = folder.stored_setting(resumed, "optimizer") == config.optimizer
+        if same and config.optimizer in catalogue.RECIPES:
+            return texts | {"learning_rate": folder.stored_setting(resumed, "learning_rate")}
+        return texts
 
     found = cluster.from_leader(read)
     inherited: Any = {name: value for name, value in found.items() if getattr(config, name) is None}

@@ -15,7 +15,7 @@ def with_and_without_cpu_hints(request, monkeypatch):
         yield
         return
     monkeypatch.setattr(_in_place, "on_cpu", lambda: False)
-    jitted = _two_step._advance, _compact._step
+    jitted = _two_step._advance, _compact.step
     for step in jitted:
         step.clear_cache()
     yield

@@ -47,23 +47,33 @@ def chained_filter(learning_rate, rho0=1.5, sigma0=1.0, sigma1=0.25):
     )
 
 
-def recipe(learning_rate, rho0=1.5, sigma0=1.0, sigma1=0.25):
-    return optax_ts.preconditioned_two_step(
-        total_steps=1e6, learning_rate=learning_rate, rho0=rho0, sigma0=sigma0, sigma1=sigma1
-    )
+def with_length(factory):
+    def make(learning_rate, rho0=1.5, sigma0=1.0, sigma1=0.25):
+        given = {"rho0": rho0, "sigma0": sigma0, "sigma1": sigma1}
+        return factory(total_steps=None, learning_rate=learning_rate, **given)
+
+    make.__name__ = factory.__name__
+    return make
 
 
+RECIPES = [with_length(optax_ts.preconditioned_two_step), with_length(optax_ts.whitened_two_step)]
 THREE_BUFFERS = [two_step, two_step_with_rho1, stochastic]
 NARROW = [buffered_in("bfloat16"), buffered_in("float16")]
 ONE_BUFFER = [compact, chained_filter, *NARROW]
 
 
-@pytest.fixture(params=[*THREE_BUFFERS, *ONE_BUFFER, recipe], ids=lambda factory: factory.__name__)
+# The recipes differ only in a direction, and each case compiles one anew.
+WHITENED = pytest.param(RECIPES[1], marks=pytest.mark.long)
+
+
+@pytest.fixture(
+    params=[*THREE_BUFFERS, *ONE_BUFFER, RECIPES[0], WHITENED], ids=lambda f: f.__name__
+)
 def make(request):
     return request.param
 
 
-# These cases work out the values of Eq. 4. test_preconditioned.py has their like for the recipe.
+# These cases work out the values of Eq. 4. test_recipes.py has their like for the recipes.
 linear = pytest.mark.parametrize("make", THREE_BUFFERS + ONE_BUFFER, ids=lambda f: f.__name__)
 
 
@@ -118,7 +128,7 @@ def coarseness(make):
 
 def first_step(make):
     """The first update of a scalar 1 with a gradient of 1, at a rate of 0.5."""
-    return pytest.approx(-0.1) if make is recipe else -0.5
+    return pytest.approx(-0.1) if make in RECIPES else -0.5
 
 
 def types(tree):
@@ -246,7 +256,7 @@ def test_none_gradients_are_passed_over_1093(make):
     updates, state = optimizer.update(grads, optimizer.init(params), params)
     assert updates == {"live": first_step(make), "late": None, "act": None, "none": None}
     updates, _ = optimizer.update({**grads, "late": jnp.array(1.0)}, state, params)
-    assert updates["late"] < 0 if make is recipe else updates["late"] == -0.5
+    assert updates["late"] < 0 if make in RECIPES else updates["late"] == -0.5
 
 
 def test_keys_and_types_among_the_weights_are_passed_over(make):
@@ -352,7 +362,7 @@ def test_state_is_sharded_as_the_weights_are_1714(make, axis_type):
         assert len(buffers) == (3 if make in THREE_BUFFERS else 1)
         assert all(buffer.sharding.is_equivalent_to(sharding, 2) for buffer in buffers)
     # The recipe's matrix products are summed in another order across devices.
-    assert_allclose(moved, expected, rtol=1e-5, atol=2e-5 if make is recipe else 1e-6)
+    assert_allclose(moved, expected, rtol=1e-5, atol=2e-5 if make in RECIPES else 1e-6)
 
 
 def through_flax(tree, blank, folder):
@@ -420,7 +430,7 @@ def test_weights_travel_as_far_as_under_sgd_and_stop_dead(make, dtype, tolerance
 
 @pytest.mark.parametrize("rho0", [0.1, 0.5, 1.0, 1.3, 1.9, 1.999])
 def test_weights_of_any_size_stop_dead(make, rho0):
-    if make is recipe:  # It refuses more at this rate.
+    if make in RECIPES:  # It refuses more at this rate.
         rho0 = min(rho0, 1.99)
     rng = np.random.default_rng(0)
     params, kick = (rng.normal(size=200) * 10 ** rng.uniform(-6, 3, 200) for _ in range(2))
@@ -501,7 +511,7 @@ def test_any_one_argument_may_be_sharded_over_an_explicit_mesh(make, sharded):
     expected = jax.jit(optimizer.update)(*arguments.values())
 
     def place(leaf, split):
-        spec = PartitionSpec("x") if split and leaf.ndim else PartitionSpec()
+        spec = PartitionSpec("x") if split and leaf.ndim == 2 else PartitionSpec()
         return jax.device_put(leaf, NamedSharding(mesh, spec))
 
     placed = [jax.tree.map(partial(place, split=k == sharded), v) for k, v in arguments.items()]
@@ -522,15 +532,20 @@ def test_scan_under_a_shard_map_of_the_weights(make, start_inside):
             return (optax.apply_updates(carry[0], updates), state), None
 
         state = optimizer.init(params) if start_inside else state
-        return jax.lax.scan(step, (params, state), length=3)[0]
+        return jax.lax.scan(step, (params, state), length=3)[0][0]
 
     start = params, optimizer.init(params)
     specs = jax.tree.map(lambda x: PartitionSpec("x") if x.ndim == 2 else PartitionSpec(), start)
-    end, _ = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=specs))(*start)
-    if make is recipe:  # It orthogonalises each shard alone.
+    mapped = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=specs[0]))
+    if make is RECIPES[1] and not start_inside:  # Its factors have the size of a shard.
+        with pytest.raises(ValueError, match="call init inside it"):
+            mapped(*start)
+        return
+    end = mapped(*start)
+    if make in RECIPES:  # They treat each shard as a matrix of its own.
         assert (np.asarray(end["split"]) < np.asarray(params["split"])).mean() > 0.8
     else:
-        close(end, run(*start)[0])
+        close(end, run(*start))
 
 
 @pytest.mark.parametrize("mask", [-jnp.inf, -1e9])
@@ -581,7 +596,7 @@ def test_a_warm_up_from_a_rate_of_zero_starts_with_no_step(make):
     assert_allclose(feed(optimizer, jnp.zeros(3), jnp.array([[0.3, 1.7, -0.9]])), 0, atol=1e-8)
 
 
-@pytest.mark.parametrize("make", [*THREE_BUFFERS, compact, recipe])
+@pytest.mark.parametrize("make", [*THREE_BUFFERS, compact, *RECIPES])
 @pytest.mark.parametrize("rate", [-0.1, np.float32(-0.1)])
 def test_a_negative_rate_is_refused(make, rate):
     with pytest.raises(ValueError, match=r"learning_rate=-0\.1 is negative"):

@@ -170,8 +170,9 @@ def test_one_model_folds_alike_in_every_framework(build, stacked, bias):
     layers = [("matrix", 147, 32), ("matrix", 4 * 32, 5), ("matrix", 3 * WIDTH, 6), *block * DEPTH]
     vectors = [WIDTH, WIDTH, 32, 32] * DEPTH
     if bias:
-        vectors += [outputs for *_, outputs in layers] + [WIDTH] * DEPTH
+        vectors += [WIDTH] * DEPTH
     expected = [("embedding", TOKENS, WIDTH), *layers, *(("vector", 1, n) for n in vectors)]
+    expected += [("bias", 1, outputs) for *_, outputs in layers if bias]
     assert census(build(stacked, bias)) == collections.Counter(expected)
 
 
@@ -206,7 +207,7 @@ def test_equinox_types_settle_what_shapes_cannot():
 
     assert rows(layout(eqx.filter_eval_shape(model))) == [
         *["matrix: stack stack out in"] * 2,
-        *["vector: stack stack out"] * 2,
+        *["bias: stack stack out"] * 2,
         "vector: out out",
         "matrix: out in in in",
     ]
@@ -225,22 +226,23 @@ def test_a_kernel_folds_to_one_matrix_in_either_order():
 M, V, F, E = "matrix: in out", "vector: out", "free: out", "embedding: in out"
 SM, SV = "matrix: stack in out", "vector: stack out"
 CONV1, CONV2, DW = "matrix: in in out", "matrix: in in in out", "depthwise: in in in out"
+B, SB = "bias: out", "bias: stack out"
 QUERY = "matrix: in out out"
 
 # Each leaf's name, its shape, and what it is.
 CASES = {
-    "numbered": {"w1": ((3, 8), M), "b1": ((8,), V), "w2": ((8, 1), M), "b2": ((1,), V)},
-    "outputs first": {"W1": ((8, 3), "matrix: out in"), "b1": ((8,), V)},
+    "numbered": {"w1": ((3, 8), M), "b1": ((8,), B), "w2": ((8, 1), M), "b2": ((1,), B)},
+    "outputs first": {"W1": ((8, 3), "matrix: out in"), "b1": ((8,), B)},
     "row biases": {
         "w1": ((3, 8), M),
-        "b1": ((1, 8), "vector: out out"),
+        "b1": ((1, 8), "bias: out out"),
         "w2": ((8, 1), M),
-        "b2": ((1, 1), "vector: out out"),
+        "b2": ((1, 1), "bias: out out"),
     },
-    "lists of each": {"weights.0": ((3, 8), M), "biases.0": ((8,), V)},
+    "lists of each": {"weights.0": ((3, 8), M), "biases.0": ((8,), B)},
     "constants": {
         "net.w": ((3, 1), M),
-        "net.b": ((1,), V),
+        "net.b": ((1,), B),
         "net.nu": ((1,), F),
         "viscosity": ((3,), F),
         "beta": ((2,), F),
@@ -257,12 +259,12 @@ CASES = {
     },
     "as many heads as features": {
         "query.kernel": ((4, 4, 2), QUERY),
-        "query.bias": ((4, 2), "vector: out out"),
+        "query.bias": ((4, 2), "bias: out out"),
     },
     "as many layers as features": {
         "norm.scale": ((4, 4), SV),
         "query.kernel": ((4, 4, 4), SM),
-        "query.bias": ((4, 4), SV),
+        "query.bias": ((4, 4), SB),
         "x.kernel": ((4, 4, 4), SM),
     },
     "a stack without norms": {
@@ -297,13 +299,13 @@ CASES = {
         "Conv_1.kernel": ((3, 3, 8, 8), CONV2),
     },
     "an inverted block": {"a.kernel": ((1, 1, 4, 8), CONV2), "b.kernel": ((3, 3, 1, 8), DW)},
-    "a transposed kernel": {"kernel": ((3, 3, 4, 8), "matrix: in in out in"), "bias": ((4,), V)},
+    "a transposed kernel": {"kernel": ((3, 3, 4, 8), "matrix: in in out in"), "bias": ((4,), B)},
     "haiku": {
         "batch_norm.scale": ((1, 1, 1, 8), "vector: out out out out"),
         "conv2_d.w": ((1, 1, 8, 8), CONV2),
         "gru.w_i": ((4, 12), M),
         "gru.w_h": ((4, 12), M),
-        "gru.b": ((12,), V),
+        "gru.b": ((12,), B),
     },
     "hugging face": {
         "embeddings.cls_token": ((1, 1, 8), "vector: out out out"),
@@ -316,7 +318,7 @@ CASES = {
         "relative_position_bias_table": ((49, 2), E),
         "input_layernorm.weight": ((8,), V),
         "c_attn.kernel": ((24, 8), "matrix: out in"),
-        "c_attn.bias": ((24,), V),
+        "c_attn.bias": ((24,), B),
         "lm_head.bias": ((50,), V),
     },
     "unknown": {"x": ((5, 6), M), "y": ((4, 5, 6), SM), "z": ((3, 3, 5, 6), CONV2)},
@@ -333,9 +335,9 @@ def test_layers_are_read_from_names_and_shapes(case):
 @pytest.mark.parametrize(
     ("tree", "expected"),
     [
-        ([[(3, 8), (8,)], [(8, 1), (1,)]], [M, V, M, V]),
-        ([(8, 3), (8,), (2, 8), (2,)], ["matrix: out in", V] * 2),
-        ([(4, 3, 8), (4, 8)], [SM, SV]),
+        ([[(3, 8), (8,)], [(8, 1), (1,)]], [M, B, M, B]),
+        ([(8, 3), (8,), (2, 8), (2,)], ["matrix: out in", B] * 2),
+        ([(4, 3, 8), (4, 8)], [SM, SB]),
         ([(3, 3, 8, 8), (8, 8)], [CONV2, M]),
         ((5,), [F]),
         ((5, 6), [M]),

@@ -15,6 +15,7 @@ OPTIMIZERS = {
     "compact_two_step": {"learning_rate": 1e-3},
     "stochastic_two_step": {"learning_rate": 1e-3, "steps_per_epoch": 1000},
     "preconditioned_two_step": {"total_steps": 30_000},
+    "whitened_two_step": {"total_steps": 30_000},
     # Negative sigmas stand in for the rate that the filter does not have.
     "scale_by_two_step": {"sigma0": -1e-3, "sigma1": -1e-4},
 }

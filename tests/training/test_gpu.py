@@ -45,7 +45,9 @@ def test_bfloat16_values_and_gradients_match_lax_in_float32(side, size, groups):
         assert np.linalg.norm(actual - expected) < 0.02 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("optimizer", ["stochastic-two-step", "preconditioned-two-step"])
+@pytest.mark.parametrize(
+    "optimizer", ["stochastic-two-step", "preconditioned-two-step", "whitened-two-step"]
+)
 def test_digits_are_learned(optimizer, tmp_path):
     # Imported here, so that the test above needs none of the command's dependencies.
     from optax_ts.training.config import TrainConfig

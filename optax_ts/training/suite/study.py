@@ -21,12 +21,11 @@ from optax_ts.training.task import Task
 RIVALS = Path(__file__).with_name("rivals")
 SEEDS = (1, 2, 3)  # Tuning has seed 0.
 _SPACING = 2.5
-_ALWAYS = ("adamw", "muon")  # The rivals that are run on the spot if a task has none stored.
 
 
 @within_memory()
 def run_suite(
-    optimizers: Mapping[str, Any] | Sequence[str] = ("preconditioned-two-step",),
+    optimizers: Mapping[str, Any] | Sequence[str] = catalogue.RECIPES,
     *,
     tasks: Sequence[str] = (),
     data_dir: Path | str | None = None,
@@ -63,10 +62,10 @@ def run_suite(
         rivals = stored(name)
         if taken := [label for label in given if label in rivals and given[label] != label]:
             raise UserError(f"{taken[0]} is the name of a rival. Give yours another label.")
-        wanted = {k: v for k, v in (given | {x: x for x in _ALWAYS}).items() if k not in rivals}
+        wanted = {k: v for k, v in given.items() if k not in rivals}
         place = out and out / name
         ran = measure(name, wanted, data_dir, place, deadline, quiet=quiet) if wanted else {}
-        results[name] = _summarize(name, rivals | ran, list(given), [*{*rivals, *_ALWAYS}])
+        results[name] = _summarize(name, rivals | ran, list(given), list(rivals))
     summary = {"format_version": folder.FORMAT_VERSION, "tasks": results}
     summary["geometric_means"] = {label: _means(results, label) for label in given}
     if out is not None:

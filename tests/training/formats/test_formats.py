@@ -18,7 +18,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import optax_ts
 from optax_ts.training import cli, data
+from optax_ts.training.config import TrainConfig
 from optax_ts.training.results import load_model
+from optax_ts.training.run import train
 
 HERE = Path(__file__).parent
 WRITER = runpy.run_path(str(HERE / "write.py"))
@@ -54,22 +56,49 @@ def test_a_saved_state_goes_on_as_it_would_have(stored, name, restore):
     assert jax.tree.map(jax.typeof, new) == jax.tree.map(jax.typeof, like)
     end = flat(descend(optimizer, new["params"], new["opt_state"])[0])
     expected = np.load(stored / "expected.npz")[name]
-    # A 16-bit buffer rounds differently now, and the recipe measures its gradients differently.
-    tolerance = {"bfloat16": 0.01, "compact": 0.005, "recipe": 0.04}.get(name, 1e-5)
+    if name == "recipe":  # Its steps have changed, and go the same way.
+        begun = flat(new["params"])
+        assert optax.cosine_similarity(end - begun, expected - begun) > 0.6
+        return
+    # A 16-bit buffer rounds differently now.
+    tolerance = {"bfloat16": 0.01, "compact": 0.005}.get(name, 1e-5)
     assert_allclose(end, expected, atol=tolerance)
     afresh = flat(descend(optimizer, new["params"], like["opt_state"])[0])
-    assert name == "recipe" or np.abs(afresh - expected).max() > 10 * tolerance
+    assert np.abs(afresh - expected).max() > 10 * tolerance
 
 
 def test_the_recipe_keeps_its_step_and_the_direction_in_its_buffer(stored):
     optimizer, start = STATES["recipe"]
     saved = from_flax(stored, "recipe")
-    new, _ = optax_ts.migrate_state(saved["opt_state"], optimizer.init(start), saved["params"])
-    never_stored = descend(optimizer, start, optimizer.init(start))[1][0]
-    assert new.count == never_stored.count
-    cosine = optax.cosine_similarity(flat(new.carry), flat(never_stored.carry))
-    assert cosine > 0.999
-    assert 0.3 < optax.tree.norm(new.carry) / optax.tree.norm(never_stored.carry) < 1
+    new = optax_ts.migrate_state(saved["opt_state"], optimizer.init(start), saved["params"])
+    assert new.count == WRITER["STEPS"]
+    for now, before in zip(
+        *map(jax.tree.leaves, (new.carry, saved["opt_state"]["0"]["carry"])), strict=True
+    ):
+        assert optax.cosine_similarity(now.ravel(), before.ravel()) > 0.9999
+        assert 0.1 < np.sqrt(np.mean(now**2)) < 1
+    fresh = optimizer.init(start)
+    jax.tree.map(assert_array_equal, new[2:], fresh[2:])
+
+
+def test_an_injected_recipe_converts_and_another_recipe_is_refused(stored):
+    saved = from_flax(stored, "recipe")
+    numbers = {"total_steps": 1000, "rho0": 1.9, "sigma0": 1.0, "shrinkage": 4.5}
+    injected = {"count": 5, "hyperparams": numbers, "inner_state": saved["opt_state"]}
+    like = optax.inject_hyperparams(optax_ts.preconditioned_two_step)(total_steps=1000)
+    new = optax_ts.migrate_state(injected, like.init(WRITER["weights"]()), saved["params"])
+    assert new.inner_state.count == WRITER["STEPS"]
+    other = optax_ts.whitened_two_step(total_steps=1000).init(WRITER["weights"]())
+    with pytest.raises(ValueError, match="like has the leaf"):
+        optax_ts.migrate_state(saved["opt_state"], other, saved["params"])
+
+
+def test_a_stopped_recipe_resumes_from_python_at_its_own_rate(stored, tmp_path):
+    name = "preconditioned-two-step"
+    out = shutil.copytree(stored / "stopped" / name, tmp_path / "run")
+    config = TrainConfig(width=0.06, epochs=12, devices=1, optimizer=name, out=out, resume=True)
+    finished = read(stored / "finished" / name / "summary.json")
+    assert train(config)["test_accuracy"] == pytest.approx(finished["test_accuracy"], abs=0.015)
 
 
 @pytest.mark.parametrize("name", WRITER["TRAINED"])

@@ -1,0 +1,187 @@
+"""One update of a recipe, with the leaves of one shape joined in a stack."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_ts import (
+    _compact,
+    _gradient_size,
+    _leaves,
+    _pretrained,
+    _reflection,
+    _scalars,
+    _sized_steps,
+    _stacks,
+)
+from optax_ts._layout import Leaf
+from optax_ts._orthogonal import orthogonalized
+from optax_ts._stacks import inverse_root, mean, unit
+from optax_ts._whitening import Whitening
+
+# A leaf takes a shorter step once its filtered gradient is this many times its current one.
+_STALE = 10.0
+
+State = dict[str, jax.Array]
+
+
+class Numbers(NamedTuple):
+    """The scalars of one update."""
+
+    count: jax.Array  # type: ignore[assignment]  # Optax's name, which hides tuple.count
+    rate: jax.Array
+    shrinkage: jax.Array
+    sigma0: jax.Array
+    next_momentum: jax.Array
+    next_sigma1: jax.Array
+
+
+class Leaves(NamedTuple):
+    """The gradients, or the steps made of them, with the state that one update changes."""
+
+    updates: list[jax.Array]
+    carries: list[jax.Array]
+    states: list[State]
+    gradient_size: _gradient_size.SizeState
+    reflection: jax.Array
+
+
+def leaf_state(leaf: Leaf, param: jax.Array, whitening: Whitening | None) -> State:
+    """Returns what a leaf keeps beside its buffer, before the first update."""
+    dtype = _leaves.working_dtype(param.dtype)
+    if not leaf.inputs:
+        return _sized_steps.vector_init(leaf, jnp.zeros_like(param, dtype))
+    factors = whitening.init(leaf, param, jnp.finfo(dtype).dtype) if whitening else {}
+    return {"share": jnp.ones([], jnp.float32)} | factors
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def step_leaves(
+    leaves: tuple[Leaf, ...],
+    whitening: Whitening | None,
+    spare_trained: bool,
+    old: Leaves,
+    params: list[jax.Array],
+    numbers: Numbers,
+) -> Leaves:
+    """Makes one update. `spare_trained` lowers the rate of matrices that began as trained ones."""
+    groups = [
+        _Group(places, leaves, old, params)
+        for places in _stacks.groups(leaves, old.updates, old.carries, params)
+    ]
+    scales, size = _gradient_size.update([group.grad for group in groups], old.gradient_size)
+    # Steps shorten as the gradient falls below its usual size, or the weights would go on growing
+    # once the data is fitted. One that falls while it bounces is making headway, and is spared.
+    slowing = jnp.clip(scales.share / _reflection.calm(old.reflection) ** 2, 1e-9, 1)
+    slowed = numbers._replace(rate=numbers.rate * slowing, shrinkage=numbers.shrinkage / slowing)
+    seen = _scalars.as_float(size.count)
+    matrices = [group for group in groups if group.leaf.inputs]
+    if spare_trained:
+        shares = _pretrained.rate_shares([group.weights for group in matrices])
+        for group, share in zip(matrices, shares, strict=True):
+            group.keep_first(share, numbers.count)
+
+    results: dict[int, tuple] = {}
+    echoes, voices = _scalars.as_float(0), _scalars.as_float(0)
+    for group in groups:
+        # Constants in other units must not be slowed because one of them has converged.
+        own = numbers if group.leaf.kind == "free" else slowed
+        results |= zip(group.places, group.step(whitening, own, scales, seen), strict=True)
+        echoes, voices = echoes + group.echoes, voices + group.voices
+    reflection = _reflection.update(old.reflection, echoes / jnp.maximum(voices, 1), seen)
+    steps, carries, states = ([results[k][i] for k in range(len(leaves))] for i in range(3))
+    kept = states, size, jnp.where(voices > 0, reflection, old.reflection)
+    return Leaves(steps, carries, *jax.tree.map(_leaves.shared_like, kept, old[2:]))
+
+
+class _Group:
+    """Leaves of one kind and one folded shape. It lives for the tracing of one update."""
+
+    def __init__(
+        self, places: Sequence[int], leaves: Sequence[Leaf], old: Leaves, params: list[jax.Array]
+    ) -> None:
+        self.places, self.leaves = places, [leaves[i] for i in places]
+        self.leaf, self.states = self.leaves[0], [old.states[i] for i in places]
+        columns = [[column[i] for i in places] for column in (old.updates, old.carries, params)]
+        self.types = [column[0].dtype for column in columns]
+        grad, self.carry, weights = (_stacks.join(self.leaves, column) for column in columns)
+        self.dtype = _leaves.working_dtype(self.carry.dtype)
+        self.grad, self.weights = grad.astype(self.dtype), weights.astype(self.dtype)
+        self.layers = [_stacks.layers(leaf, self.types[1]) for leaf in self.leaves]
+        self.share: Any = 1
+        self.echoes = self.voices = _scalars.as_float(0)
+
+    def keep_first(self, share: jax.Array, count: jax.Array) -> None:
+        """Takes each leaf's share of the rate from the first update, and keeps it from then on."""
+        owners = jnp.asarray([i for i, n in enumerate(self.layers) for _ in range(n)])
+        first = jax.ops.segment_min(share.ravel().astype(jnp.float32), owners, len(self.layers))
+        kept = jnp.where(count == 0, first, jnp.stack([state["share"] for state in self.states]))
+        self.states = [
+            s | {"share": x} for s, x in zip(self.states, jnp.unstack(kept), strict=True)
+        ]
+        self.share = kept[owners, None, None].astype(self.dtype)
+
+    def step(
+        self,
+        whitening: Whitening | None,
+        numbers: Numbers,
+        scales: _gradient_size.Scales,
+        seen: jax.Array,
+    ) -> Any:
+        """Returns each leaf's step, buffer and state."""
+        count, dtype = numbers.count, self.dtype
+        rate, shrinkage, sigma0, momentum, sigma1 = (x.astype(dtype) for x in numbers[1:])
+        live = self.grad != 0
+        weights = jnp.where(live, self.weights, 0)
+        grad = self.grad / scales.divisor.astype(dtype)
+        if self.leaf.inputs:  # One layer's spike then swamps no other step of its own.
+            grad = unit(grad) * scales.weight.astype(dtype)
+        elif self.leaf.kind == "free":  # As in Adam, an entry slows when its own gradient falls.
+            grad *= jnp.minimum(scales.share / scales.weight, 1).astype(dtype)
+
+        # Divided by the filter's gain, so that a steady gradient comes out as it went in.
+        second = momentum * sigma0 + sigma1
+        gain = jnp.abs(sigma0) + jnp.abs(second) / jnp.maximum(1 - jnp.abs(momentum), 1e-4)
+        terms = _compact.Terms(sigma0, momentum, sigma1)
+        filtered, carry = _compact.step(terms, count, grad, self.carry, None, recover=False)
+        filtered *= inverse_root(gain**2)
+
+        if self.leaf.inputs:
+            direction = self._direction(whitening, grad, filtered)
+            fresh = jnp.minimum(mean(grad**2) * (_STALE * inverse_root(mean(filtered**2))) ** 2, 1)
+            stacks, rate = (grad, filtered, direction, weights), rate * self.share * fresh
+            step = _sized_steps.matrix_step(self.leaf, stacks, live, rate, shrinkage)
+            echoes = _reflection.echoes(grad, self.carry.astype(dtype), second)
+            self.echoes = _scalars.as_float(echoes.sum())
+            self.voices = _scalars.as_float(jnp.sum(fresh > 0))
+        else:
+            step = self._vector_step((grad, filtered, weights), rate, seen.astype(dtype))
+
+        if self.types[2].itemsize < 4:  # A step below half an ulp would otherwise be lost.
+            moved = _compact.dithered(weights + step, self.types[2], count)
+            step = moved.astype(dtype) - weights
+        steps = _stacks.split(self.leaves, jnp.where(live, step, 0), self.types[0])
+        return zip(
+            steps, _stacks.split(self.leaves, carry, self.types[1]), self.states, strict=True
+        )
+
+    def _direction(self, whitening: Whitening | None, grad: jax.Array, filtered: jax.Array) -> Any:
+        if whitening is None:
+            return orthogonalized(filtered)
+        factors = {k: jnp.concatenate([s[k] for s in self.states]) for k in ("inputs", "outputs")}
+        direction, factors = whitening.update(self.leaf, grad, filtered, factors)
+        self._keep({name: jax.lax.split(x, self.layers) for name, x in factors.items()})
+        return direction
+
+    def _vector_step(self, stacks: Any, rate: jax.Array, seen: jax.Array) -> jax.Array:
+        first = self.states[0]
+        state = {k: _stacks.join(self.leaves, [s[k] for s in self.states]) for k in first}
+        step, state = _sized_steps.vector_step(self.leaf, stacks, state, rate, seen)
+        self._keep({k: _stacks.split(self.leaves, x, first[k].dtype) for k, x in state.items()})
+        return step
+
+    def _keep(self, parts: dict[str, Sequence[jax.Array]]) -> None:
+        self.states = [s | {k: x[i] for k, x in parts.items()} for i, s in enumerate(self.states)]
