@@ -9,6 +9,7 @@ nav:
   - index.md
   - choosing.md
   - optimizers.md
+  - recipes.md
   - layout.md
   - migrating.md
   - stability.md
