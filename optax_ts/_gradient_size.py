@@ -62,10 +62,8 @@ def update(grads: list[jax.Array], state: SizeState) -> tuple[Scales, SizeState]
     size = jnp.where(seen, size, 1)
 
     count = optax.safe_increment(state.count)
-    low, high = (
-        jnp.minimum(state.last, state.second_last),
-        jnp.maximum(state.last, state.second_last),
-    )
+    low = jnp.minimum(state.last, state.second_last)
+    high = jnp.maximum(state.last, state.second_last)
     median = jnp.where(count < 3, size, jnp.clip(size, low, high))
     window = _scalars.as_float(jnp.clip(count - _START + 1, 1, _MEMORY))
     mean = state.usual + (jnp.minimum(median, _SPIKE * state.usual) - state.usual) / window

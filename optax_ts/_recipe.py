@@ -125,9 +125,7 @@ def recipe(
             carry=structure.unflatten(carries),
             reflection=new.reflection,
             coefficients=coefficients,
-            open_steps=optax.safe_increment(state.count)
-            if total_steps is None
-            else state.open_steps,
+            open_steps=jnp.copy(count) if total_steps is None else state.open_steps,
             gradient_size=new.gradient_size,
             leaves=tuple(own) or state.leaves,
         )
