@@ -33,7 +33,7 @@ def varying_axes(leaf: jax.Array) -> frozenset[Any]:
 def shared_like(new: jax.Array, old: jax.Array) -> jax.Array:
     """Under `shard_map`, averages a new value over the devices that all held the same old one."""
     axes = varying_axes(new) - varying_axes(old)
-    return jax.lax.pmean(new, tuple(sorted(axes))) if axes else new
+    return jax.lax.pmean(new, tuple(sorted(axes))).astype(new.dtype) if axes else new
 
 
 def working_dtype(dtype: jax.typing.DTypeLike) -> np.dtype:

@@ -21,6 +21,8 @@ from optax_ts._recipe import RecipeState
 
 T = TypeVar("T")
 _Leaves = dict[str, Any]
+# A recipe filters normalised gradients, which leave about this root mean square in its buffer.
+_BUFFER_SIZE = 0.2
 
 
 def migrate_state(stored: Any, like: T, params: optax.Params) -> T:
@@ -90,19 +92,22 @@ def _as_recipe_state(leaves: _Leaves, name: str, wanted: _Leaves) -> _Leaves:
     injected = {f"{recipe.removesuffix('inner_state.')}hyperparams.{x}" for x in ("rho0", "sigma0")}
     gone = old.keys() | (injected - wanted.keys())
     new = {key: leaf for key, leaf in leaves.items() if key not in gone}
-    for key, leaf in old.items():
-        field = key.removeprefix(f"{recipe}0.")
-        if field.startswith("carry") and jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.size:
-            # The filter now runs on normalised gradients, which leave about this much in it.
-            sizes = np.abs(np.asarray(leaf)).astype(np.float64)
-            rms = np.sqrt(np.mean(sizes**2, tuple(range(lanes, leaf.ndim)), keepdims=True))
-            new[recipe + field] = np.asarray(leaf) * (0.25 / np.where(rms > 0, rms, 1))
-        elif field != key:
-            new[recipe + field] = leaf
+    first = f"{recipe}0."
+    new |= {recipe + k.removeprefix(first): x for k, x in old.items() if k.startswith(first)}
+    carries = {
+        key: np.asarray(leaf)
+        for key, leaf in new.items()
+        if key.startswith(f"{recipe}carry") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    }
+    if entries := [x.reshape(*x.shape[:lanes], -1) for x in carries.values() if x.size]:
+        sizes = np.concatenate([np.abs(x).astype(np.float64) for x in entries], axis=-1)
+        rms = np.sqrt(np.mean(sizes**2, axis=-1))
+        factor = _BUFFER_SIZE / np.where(rms > 0, rms, 1)
+        new |= {key: x * _leading(factor, x) for key, x in carries.items()}
     for key, like in wanted.items():
         is_factor = key.endswith((".inputs", ".outputs"))  # Only `whitened_two_step` has those.
         if key.startswith(tuple(recipe + x for x in RecipeState._fields[2:])) and not is_factor:
-            new[key] = np.full(like.shape, key.endswith(".share"), like.dtype)
+            new[key] = np.zeros(like.shape, like.dtype)
     return new
 
 

@@ -17,28 +17,28 @@ def preconditioned_two_step(
     rho0: optax.ScalarOrSchedule | None = None,
     sigma0: optax.ScalarOrSchedule | None = None,
     sigma1: optax.ScalarOrSchedule | None = None,
-    shrinkage: optax.ScalarOrSchedule = 7.0,
+    shrinkage: optax.ScalarOrSchedule = 8.0,
     layout: Corrections | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """A recipe that needs no tuning, and keeps as much state as Muon.
 
-    Gradients are normalised and pass through the two-step filter, whose coefficients follow their
-    reflection coefficient. Each matrix is then orthogonalised as in Muon, which gives a direction
-    d with a root mean square of 1. With the rate r,
+    Gradients pass through the two-step filter, whose coefficients follow their reflection
+    coefficient. Each matrix is then orthogonalised as in Muon, which gives a direction d with a
+    root mean square of 1. With the rate r,
 
-        u[k+1] = (u[k] - r size(u[k]) d) exp(-r (0.35 slope + calm**1.5 shrinkage r))
+        u[k+1] = (u[k] - r size(u[k]) d) exp(-shrinkage r**2 (1 + 2 slope))
 
     `size` is near the root mean square of the weights. `slope`, between -1 and 1, says whether the
-    loss rises as the matrix grows. `calm` is 1, and falls towards 0 as successive gradients oppose
-    each other. Other leaves take Adam's step. A weight whose gradient is 0 does not change, and
-    `update` needs `params`.
+    loss rises as the matrix grows. The decay fades out where successive gradients oppose each
+    other. Other leaves take Adam's step. A weight whose gradient is 0 does not change, and `update`
+    needs `params`.
 
     Args:
         total_steps: The number of updates in the run. The rate warms up, falls to 0 there, and
             slowly rises again if the run goes on. None is a run without an end. To cool such a run
             down, give its state to a recipe whose `total_steps` is the update to end on.
         learning_rate: The highest rate, which is about the share of its own size by which a matrix
-            moves in a step. By default it is `1.2 / sqrt(total_steps + 100)`, and a tenth of that
+            moves in a step. By default it is `1.1 / sqrt(total_steps + 100)`, and less than that
             for matrices that are trained already. A schedule multiplies the rise and fall.
         rho0: 1 + momentum. Passing any of the three coefficients fixes them all, and this one is
             then 1.9 by default.
@@ -83,7 +83,7 @@ def whitened_two_step(
     rho0: optax.ScalarOrSchedule | None = None,
     sigma0: optax.ScalarOrSchedule | None = None,
     sigma1: optax.ScalarOrSchedule | None = None,
-    shrinkage: optax.ScalarOrSchedule = 7.0,
+    shrinkage: optax.ScalarOrSchedule = 8.0,
     layout: Corrections | None = None,
     max_axis: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -92,6 +92,7 @@ def whitened_two_step(
     It is `preconditioned_two_step` with another direction. For a filtered gradient D, that is
     `A @ D @ B`, where A and B are fitted as the run goes, so as to make the rows and the columns
     of the gradients uncorrelated. A matrix of `m x n` keeps `m**2 + n**2` more numbers.
+    Convolutions gain nothing from this, and are orthogonalised.
 
     Args:
         total_steps: As for `preconditioned_two_step`, as are the next six.

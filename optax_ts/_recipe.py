@@ -8,12 +8,22 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ts import _gradient_size, _layout, _leaves, _recipe_rate, _reflection, _scalars
+from optax_ts import (
+    _gradient_size,
+    _layout,
+    _leaves,
+    _pretrained,
+    _recipe_rate,
+    _reflection,
+    _scalars,
+)
 from optax_ts._recipe_step import Leaves, Numbers, leaf_state, step_leaves
 from optax_ts._whitening import Whitening
 
 # The limit on rate / (1 - momentum). It admits 0.1 and 0.95, even when rounded to bfloat16.
 _MOST_REACH = 2.2
+# Bouncing steps cancel and make no matrix grow, so weight decay fades out below this `calm`.
+_FADE = 0.4
 
 
 class RecipeState(NamedTuple):
@@ -22,20 +32,24 @@ class RecipeState(NamedTuple):
     Attributes:
         count: The number of updates made so far.
         carry: The buffer of the two-step filter, as in `ScaleByTwoStepState`.
-        reflection: The running estimate of `cos(g[k], g[k-1])`, over the matrices.
+        reflection: The running estimate of `cos(g[k], g[k-1])` times the momentum.
+        white_power: The mean square that uncorrelated gradients would have left in `carry`.
         coefficients: The `rho0`, `sigma0` and `sigma1` of the last update.
         open_steps: The number of updates that were made before `total_steps` was known.
         gradient_size: The usual size of the whole gradient.
-        leaves: What else each leaf keeps, in the order of `layout`. A matrix has its share of the
-            default rate and any whitening factors; another leaf has its gradient's mean squares.
+        pretrained: For each shape of matrix, whether it was found to be trained already.
+        leaves: What else each leaf keeps, in the order of `layout`. A matrix has any whitening
+            factors, and another leaf has its gradient's mean squares.
     """
 
     count: jax.Array  # type: ignore[assignment]  # Optax's name, which hides tuple.count
     carry: optax.Updates
     reflection: jax.Array
+    white_power: jax.Array
     coefficients: tuple[jax.Array, jax.Array, jax.Array]
     open_steps: jax.Array
     gradient_size: _gradient_size.SizeState
+    pretrained: Any
     leaves: Any
 
 
@@ -66,33 +80,41 @@ def recipe(
     _check_reach(default if learning_rate is None else learning_rate, 1.9 if rho0 is None else rho0)
 
     def init(params: optax.Params) -> RecipeState:
-        found = zip(_layout.layout(params, layout).leaves, jax.tree.leaves(params), strict=True)
+        kinds = _layout.layout(params, layout)
+        found = zip(kinds.leaves, jax.tree.leaves(params), strict=True)
         leaves = tuple(leaf_state(leaf, jnp.asarray(x), whitening) for leaf, x in found if leaf)
         return RecipeState(
             count=jnp.zeros([], jnp.int32),
             carry=_leaves.zeros(params),
             reflection=_scalars.as_float(0),
+            white_power=_scalars.as_float(0),
             coefficients=(_scalars.as_float(0), _scalars.as_float(0), _scalars.as_float(0)),
             open_steps=jnp.zeros([], jnp.int32),
             gradient_size=_gradient_size.init(),
             # `optax.tree.map_params` learns a state's shape from an empty model, and needs a leaf
             # wherever a real one has something that is not shaped like the weights.
+            pretrained=_pretrained.init(kinds.values()) if leaves else jnp.zeros([], bool),
             leaves=leaves or jnp.zeros([], jnp.int32),
         )
 
     def numbers_at(state: RecipeState) -> tuple[Numbers, tuple]:
         count, calm = state.count, _reflection.calm(state.reflection)
         later = optax.safe_increment(count)
-        now = ahead = _reflection.coefficients(state.reflection)
+        length = _scalars.as_float(later if total_steps is None else total_steps)
+        spared = learning_rate is None and not given
+        haste = _pretrained.haste(_verdicts(state) if spared else {}, length)
+        now = ahead = _reflection.coefficients(calm, haste)
         if given:
             now, ahead = (tuple(_scalars.at(x, k) for x in given) for k in (count, later))
         return Numbers(
             count=count,
             rate=_recipe_rate.rate_at(count, state.open_steps, total_steps, learning_rate, calm),
-            shrinkage=_scalars.float_at(shrinkage, count) * calm**1.5,
+            shrinkage=_scalars.float_at(shrinkage, count) * jnp.minimum(calm / _FADE, 1) ** 2,
             sigma0=_scalars.as_float(now[1]),
             next_momentum=_scalars.momentum(ahead[0]),
             next_sigma1=_scalars.as_float(ahead[2]),
+            calm=calm,
+            haste=haste,
         ), tuple(map(_scalars.as_float, now))
 
     def update(
@@ -111,7 +133,8 @@ def recipe(
             [jnp.asarray(column[i]) for i in places] for column in (grads, carries, weights)
         )
         states = [own[i] for i in slots]
-        old = Leaves(live_grads, live_carries, states, state.gradient_size, state.reflection)
+        shared = state.gradient_size, state.reflection, state.white_power, _verdicts(state)
+        old = Leaves(live_grads, live_carries, states, *shared)
         numbers, coefficients = numbers_at(state)
         step = functools.partial(step_leaves, kinds, whitening, learning_rate is None)
         new = _with_automatic_axes(step, old, live_weights, numbers)
@@ -124,13 +147,19 @@ def recipe(
             count=count,
             carry=structure.unflatten(carries),
             reflection=new.reflection,
+            white_power=new.white_power,
             coefficients=coefficients,
             open_steps=jnp.copy(count) if total_steps is None else state.open_steps,
             gradient_size=new.gradient_size,
+            pretrained=new.pretrained or state.pretrained,
             leaves=tuple(own) or state.leaves,
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _verdicts(state: RecipeState) -> _pretrained.Trained:
+    return state.pretrained if isinstance(state.pretrained, dict) else {}
 
 
 def _given_coefficients(rho0: Any, sigma0: Any, sigma1: Any) -> tuple | None:

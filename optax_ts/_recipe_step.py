@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from optax_ts import (
     _compact,
@@ -19,11 +20,13 @@ from optax_ts import (
 )
 from optax_ts._layout import Leaf
 from optax_ts._orthogonal import orthogonalized
-from optax_ts._stacks import inverse_root, mean, unit
-from optax_ts._whitening import Whitening
+from optax_ts._stacks import inverse_root, mean
+from optax_ts._whitening import Whitening, weight_of_newest
 
 # A leaf takes a shorter step once its filtered gradient is this many times its current one.
 _STALE = 10.0
+# All leaves do once the whole gradient is this many times smaller than usual.
+_SLACK = 2.0
 
 State = dict[str, jax.Array]
 
@@ -37,6 +40,8 @@ class Numbers(NamedTuple):
     sigma0: jax.Array
     next_momentum: jax.Array
     next_sigma1: jax.Array
+    calm: jax.Array
+    haste: jax.Array
 
 
 class Leaves(NamedTuple):
@@ -47,6 +52,8 @@ class Leaves(NamedTuple):
     states: list[State]
     gradient_size: _gradient_size.SizeState
     reflection: jax.Array
+    white_power: jax.Array
+    pretrained: _pretrained.Trained
 
 
 def leaf_state(leaf: Leaf, param: jax.Array, whitening: Whitening | None) -> State:
@@ -54,8 +61,7 @@ def leaf_state(leaf: Leaf, param: jax.Array, whitening: Whitening | None) -> Sta
     dtype = _leaves.working_dtype(param.dtype)
     if not leaf.inputs:
         return _sized_steps.vector_init(leaf, jnp.zeros_like(param, dtype))
-    factors = whitening.init(leaf, param, jnp.finfo(dtype).dtype) if whitening else {}
-    return {"share": jnp.ones([], jnp.float32)} | factors
+    return whitening.init(leaf, param, jnp.finfo(dtype).dtype) if whitening else {}
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -73,27 +79,36 @@ def step_leaves(
         for places in _stacks.groups(leaves, old.updates, old.carries, params)
     ]
     scales, size = _gradient_size.update([group.grad for group in groups], old.gradient_size)
+    seen, trained = _scalars.as_float(size.count), old.pretrained
+    if spare_trained:
+        found = _pretrained.judge([(x.leaf, x.weights) for x in groups if x.leaf.inputs])
+        trained = optax.tree.where(numbers.count == 0, trained | found, trained)
     # Steps shorten as the gradient falls below its usual size, or the weights would go on growing
     # once the data is fitted. One that falls while it bounces is making headway, and is spared.
-    slowing = jnp.clip(scales.share / _reflection.calm(old.reflection) ** 2, 1e-9, 1)
+    slowing = jnp.clip(scales.share * _SLACK / numbers.calm**2, 1e-9, 1)
     slowed = numbers._replace(rate=numbers.rate * slowing, shrinkage=numbers.shrinkage / slowing)
-    seen = _scalars.as_float(size.count)
-    matrices = [group for group in groups if group.leaf.inputs]
-    if spare_trained:
-        shares = _pretrained.rate_shares([group.weights for group in matrices])
-        for group, share in zip(matrices, shares, strict=True):
-            group.keep_first(share, numbers.count)
+
+    second = numbers.next_momentum * numbers.sigma0 + numbers.next_sigma1
+    weight = jnp.where(size.count > old.gradient_size.count, scales.weight, 0)
+    white = numbers.next_momentum**2 * old.white_power + (second * weight) ** 2
 
     results: dict[int, tuple] = {}
-    echoes, voices = _scalars.as_float(0), _scalars.as_float(0)
-    for group in groups:
+    readings = voices = _scalars.as_float(0)
+    for group, power in zip(groups, scales.powers, strict=True):
         # Constants in other units must not be slowed because one of them has converged.
         own = numbers if group.leaf.kind == "free" else slowed
-        results |= zip(group.places, group.step(whitening, own, scales, seen), strict=True)
-        echoes, voices = echoes + group.echoes, voices + group.voices
-    reflection = _reflection.update(old.reflection, echoes / jnp.maximum(voices, 1), seen)
+        if spare_trained and group.leaf.inputs:
+            share = _pretrained.rate_share(group.leaf, trained, numbers.haste)
+            own = own._replace(rate=own.rate * share)
+        results |= zip(
+            group.places,
+            group.step(whitening, own, scales, power, seen, white / scales.weight**2),
+            strict=True,
+        )
+        readings, voices = readings + group.readings, voices + group.voices
+    reflection = _reflection.update(old.reflection, readings / jnp.maximum(voices, 1), seen)
     steps, carries, states = ([results[k][i] for k in range(len(leaves))] for i in range(3))
-    kept = states, size, jnp.where(voices > 0, reflection, old.reflection)
+    kept = states, size, jnp.where(voices > 0, reflection, old.reflection), white, trained
     return Leaves(steps, carries, *jax.tree.map(_leaves.shared_like, kept, old[2:]))
 
 
@@ -111,35 +126,26 @@ class _Group:
         self.dtype = _leaves.working_dtype(self.carry.dtype)
         self.grad, self.weights = grad.astype(self.dtype), weights.astype(self.dtype)
         self.layers = [_stacks.layers(leaf, self.types[1]) for leaf in self.leaves]
-        self.share: Any = 1
-        self.echoes = self.voices = _scalars.as_float(0)
-
-    def keep_first(self, share: jax.Array, count: jax.Array) -> None:
-        """Takes each leaf's share of the rate from the first update, and keeps it from then on."""
-        owners = jnp.asarray([i for i, n in enumerate(self.layers) for _ in range(n)])
-        first = jax.ops.segment_min(share.ravel().astype(jnp.float32), owners, len(self.layers))
-        kept = jnp.where(count == 0, first, jnp.stack([state["share"] for state in self.states]))
-        self.states = [
-            s | {"share": x} for s, x in zip(self.states, jnp.unstack(kept), strict=True)
-        ]
-        self.share = kept[owners, None, None].astype(self.dtype)
+        self.readings = self.voices = _scalars.as_float(0)
 
     def step(
         self,
         whitening: Whitening | None,
         numbers: Numbers,
         scales: _gradient_size.Scales,
+        power: jax.Array,
         seen: jax.Array,
+        white: jax.Array,
     ) -> Any:
-        """Returns each leaf's step, buffer and state."""
+        """Returns each leaf's step, buffer and state. `power` is this stack's in `scales`."""
         count, dtype = numbers.count, self.dtype
-        rate, shrinkage, sigma0, momentum, sigma1 = (x.astype(dtype) for x in numbers[1:])
+        rate, shrinkage, sigma0, momentum, sigma1, calm, power, seen, white = (
+            x.astype(dtype) for x in (*numbers[1:-1], power, seen, white)
+        )
         live = self.grad != 0
         weights = jnp.where(live, self.weights, 0)
         grad = self.grad / scales.divisor.astype(dtype)
-        if self.leaf.inputs:  # One layer's spike then swamps no other step of its own.
-            grad = unit(grad) * scales.weight.astype(dtype)
-        elif self.leaf.kind == "free":  # As in Adam, an entry slows when its own gradient falls.
+        if self.leaf.kind == "free":  # As in Adam, an entry slows when its own gradient falls.
             grad *= jnp.minimum(scales.share / scales.weight, 1).astype(dtype)
 
         # Divided by the filter's gain, so that a steady gradient comes out as it went in.
@@ -150,15 +156,17 @@ class _Group:
         filtered *= inverse_root(gain**2)
 
         if self.leaf.inputs:
-            direction = self._direction(whitening, grad, filtered)
-            fresh = jnp.minimum(mean(grad**2) * (_STALE * inverse_root(mean(filtered**2))) ** 2, 1)
-            stacks, rate = (grad, filtered, direction, weights), rate * self.share * fresh
-            step = _sized_steps.matrix_step(self.leaf, stacks, live, rate, shrinkage)
-            echoes = _reflection.echoes(grad, self.carry.astype(dtype), second)
-            self.echoes = _scalars.as_float(echoes.sum())
-            self.voices = _scalars.as_float(jnp.sum(fresh > 0))
+            stored = mean(carry.astype(dtype) ** 2)
+            enough = power * (_STALE * gain) ** 2
+            fresh = enough * inverse_root(jnp.maximum(enough, stored)) ** 2
+            direction = self._direction(whitening, grad, filtered, weight_of_newest(seen, calm))
+            stacks = grad, direction, weights
+            step = _sized_steps.matrix_step(self.leaf, stacks, power, live, rate * fresh, shrinkage)
+            readings = _reflection.readings(stored, power * white)
+            self.readings = _scalars.as_float(jnp.sum(fresh * readings))
+            self.voices = _scalars.as_float(jnp.sum(fresh))
         else:
-            step = self._vector_step((grad, filtered, weights), rate, seen.astype(dtype))
+            step = self._vector_step((grad, filtered, weights), rate, seen)
 
         if self.types[2].itemsize < 4:  # A step below half an ulp would otherwise be lost.
             moved = _compact.dithered(weights + step, self.types[2], count)
@@ -168,11 +176,13 @@ class _Group:
             steps, _stacks.split(self.leaves, carry, self.types[1]), self.states, strict=True
         )
 
-    def _direction(self, whitening: Whitening | None, grad: jax.Array, filtered: jax.Array) -> Any:
-        if whitening is None:
+    def _direction(
+        self, whitening: Whitening | None, grad: jax.Array, filtered: jax.Array, newest: jax.Array
+    ) -> jax.Array:
+        if whitening is None or not self.states[0]:
             return orthogonalized(filtered)
         factors = {k: jnp.concatenate([s[k] for s in self.states]) for k in ("inputs", "outputs")}
-        direction, factors = whitening.update(self.leaf, grad, filtered, factors)
+        direction, factors = whitening.update(grad, filtered, factors, newest)
         self._keep({name: jax.lax.split(x, self.layers) for name, x in factors.items()})
         return direction
 

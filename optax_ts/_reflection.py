@@ -2,51 +2,55 @@
 
 The first reflection coefficient of a stream of gradients is `cos(g[k], g[k-1])`. It is near 0
 where noise rules, and near -1 where the weights bounce between the walls of a valley.
+
+It is read off the filter's buffer, so no copy of the last gradient is needed. Let the filter's pole
+be m. If the correlation at lag j is `r**j`, the buffer's power is `(1 + m r) / (1 - m r)` times
+what uncorrelated gradients would leave in it. The estimate is of `m r`, which is a little nearer 0.
 """
 
 import jax
 import jax.numpy as jnp
 
-from optax_ts._stacks import inverse_root, mean
+from optax_ts._stacks import inverse_root
 
 # The weight of one step in the running estimate.
 _NEWEST = 0.03
-# Momentum itself makes noisy gradients oppose each other by about this much.
-_USUAL = 0.3
-_LEAST_CALM = 0.03
-# The pole at which an echo and a reflection coefficient are converted into each other.
-_POLE = 0.9
+# Momentum itself makes noisy gradients oppose each other, and leaves this share of the power.
+_USUAL = 0.7
+_LEAST_CALM = 0.01
+# The most that one reading may be above or below the power of uncorrelated gradients.
+_WIDEST = 1e3
 
 
-def echoes(grad: jax.Array, carry: jax.Array, first: jax.Array) -> jax.Array:
-    """Returns `r[1] + m r[2] + m**2 r[3] + ...` for each matrix, r being the autocorrelation.
+def readings(carry_power: jax.Array, white_power: jax.Array) -> jax.Array:
+    """Returns the inverse hyperbolic tangent of each matrix's coefficient, from one step.
 
-    The filter's buffer holds the earlier gradients with weights of `first` times the powers of its
-    pole m, so no copy of the last gradient is needed.
+    Args:
+        carry_power: The mean square of the buffer.
+        white_power: What that would be if the gradients had been uncorrelated.
     """
-    overlap = mean(grad * carry) * inverse_root(mean(grad * grad)) ** 2
-    echo = overlap * first * inverse_root(first**2) ** 2
-    return jnp.clip(echo, -1 / (1 - _POLE), 1 / (1 - _POLE))
+    scale = inverse_root(white_power)
+    ratio = jnp.where(scale > 0, carry_power * scale**2, 1)
+    return jnp.log(jnp.clip(ratio, 1 / _WIDEST, _WIDEST)) / 2
 
 
-def update(reflection: jax.Array, echo: jax.Array, seen: jax.Array) -> jax.Array:
-    """Takes in one step's mean echo, the `seen`th. It assumes that `r[j] = r[1]**j`."""
-    old = reflection / (1 - _POLE * reflection)
-    new = old + (echo - old) * jnp.maximum(_NEWEST, 1 / jnp.maximum(seen, 1))
-    new = jnp.maximum(new, -1 / (1 + _POLE))
-    return new / (1 + _POLE * new)
+def update(reflection: jax.Array, reading: jax.Array, seen: jax.Array) -> jax.Array:
+    """Takes in one step's reading, the `seen`th."""
+    old = jnp.arctanh(reflection)
+    return jnp.tanh(old + (reading - old) * jnp.maximum(_NEWEST, 1 / jnp.maximum(seen, 1)))
 
 
 def calm(reflection: jax.Array) -> jax.Array:
     """Returns 1 where noise rules, falling to nearly 0 as the gradients bounce."""
-    return jnp.clip((1 + reflection) / (1 - _USUAL), _LEAST_CALM, 1)
+    return jnp.clip((1 + reflection) / (1 - reflection) / _USUAL, _LEAST_CALM, 1)
 
 
-def coefficients(reflection: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def coefficients(calm: jax.Array, haste: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns rho0, sigma0 and sigma1, for a filter whose memory grows as the gradients bounce.
 
-    The pole lies between 0.9 and 0.988, and `-sigma0 < sigma1 < 0`. So the paper's conditions hold
-    for every curvature up to some positive limit, whatever the reflection coefficient.
+    `haste`, from 1 to 9, shortens the memory. The pole lies between 0.1 and 0.994, and
+    `-sigma0 < sigma1 < 0`. So the paper's conditions hold for every curvature up to some positive
+    limit, whatever the reflection coefficient.
     """
-    pole, newest = 1 - 0.1 * calm(reflection) ** 0.6, 0.18 * calm(reflection)
+    pole, newest = 1 - 0.1 * haste * calm**0.58, 0.14 * calm**0.8
     return 1 + pole, 1 - (1 - newest) * pole, -newest * pole

@@ -4,18 +4,26 @@ import jax
 import jax.numpy as jnp
 
 from optax_ts._layout import Leaf
-from optax_ts._stacks import inverse_root, mean, unit
+from optax_ts._stacks import inverse_root, mean
 
 # The most that one entry of a matrix may move, in typical steps.
 _LARGEST_ENTRY = 4.0
 # A matrix counts as at least this share of LeCun's starting size, so that one of zeros can move.
 _LEAST_SIZE = 0.3
-# How fast a matrix grows or shrinks along its own gradient, over how fast it turns.
-_RADIAL = 0.35
-# If a kernel shrinks by more in a step, the running statistics of its batch norm fall behind.
-_MOST_DECAY_OF_CONVOLUTIONS = 0.05
+# The powers of a column's size and of the whole matrix's in the length of a step. The rest, up to
+# 1, is that of LeCun's starting size.
+_COLUMN, _WHOLE = 0.6, 0.15
+# The power of each column's size by which a direction is divided, to even them out.
+_EVEN = 0.5
+# How far the slope of the loss along a matrix can change its decay. Above 1, it can reverse it.
+_CAUTION = 2.0
+# Decay grows no matrix by more in a step. Nor does it shrink a kernel by more, or the running
+# statistics of its batch norm would fall behind.
+_MOST_CHANGE = 0.05
 # The share of the rate that each kind of leaf takes. A convolution takes that of "depthwise".
-_SHARES = {"matrix": 1.0, "embedding": 1.0, "depthwise": 1.45, "bias": 0.054, "vector": 0.36}
+_SHARES = {"matrix": 1.0, "embedding": 1.0, "depthwise": 2.0, "bias": 0.054, "vector": 0.5}
+# The powers of two measures of a shape in its share; see `share_of_rate`.
+_OBLONG, _FEW_INPUTS = 0.6, 0.25
 # The weight of one gradient in the mean square of each entry of a vector.
 _NEWEST = 0.01
 # What a vector's share gains when its gradient is the same at every step.
@@ -24,36 +32,50 @@ _STEADY = 0.45
 _UNKNOWN_SIZE = 0.2
 
 
+def share_of_rate(leaf: Leaf) -> float:
+    """Returns the share of the rate that a matrix of this kind and shape takes."""
+    _, inputs, outputs = leaf.folded
+    # Beside its largest singular value, an oblong matrix would move further than a square one.
+    oblong = (1 + (min(inputs, outputs) / max(inputs, outputs)) ** 0.5) / 2
+    few_inputs = min(inputs / 16, 1)
+    return (
+        _SHARES["depthwise" if leaf.is_convolution else leaf.kind]
+        * oblong**_OBLONG
+        * few_inputs**_FEW_INPUTS
+    )
+
+
 def matrix_step(
     leaf: Leaf,
-    stacks: tuple[jax.Array, jax.Array, jax.Array, jax.Array],
+    stacks: tuple[jax.Array, jax.Array, jax.Array],
+    grad_power: jax.Array,
     live: jax.Array,
     rate: jax.Array,
     shrinkage: jax.Array,
 ) -> jax.Array:
-    """Returns the step from a gradient, the filtered gradient, a direction and the weights."""
-    grad, filtered, direction, weights = stacks
-    rate = rate * _SHARES["depthwise" if leaf.is_convolution else leaf.kind]
-    inputs, outputs = weights.shape[1:]
-    counted, squares = live.astype(weights.dtype), weights * weights
+    """Returns the step from a gradient, a direction and the weights."""
+    grad, direction, weights = stacks
+    (inputs, outputs), rate = weights.shape[1:], rate * share_of_rate(leaf)
 
-    def power(axis: int | tuple[int, int]) -> jax.Array:
-        share = jnp.maximum(mean(counted, axis), 1 / (inputs * outputs))
-        return jnp.maximum(mean(squares, axis) / share, _LEAST_SIZE**4 / inputs)
-
-    # A geometric mean of the sizes of the matrix, of the column, and of LeCun's initialiser.
+    squares, counted = mean(weights * weights, 1), mean(live.astype(weights.dtype), 1)
+    whole, column = (
+        jnp.maximum(x / jnp.maximum(share, 1 / (inputs * outputs)), _LEAST_SIZE**4 / inputs)
+        for x, share in ((mean(squares), mean(counted)), (squares, counted))
+    )
     usual = 1 / (outputs if leaf.kind == "embedding" else inputs)
-    size = power((1, 2)) ** 0.175 * power(1) ** 0.2 * usual**0.125
+    size = jnp.sqrt(column**_COLUMN * whole**_WHOLE * usual ** (1 - _COLUMN - _WHOLE))
     size = jnp.maximum(size, _LEAST_SIZE / inputs**0.5)
 
-    # The slope of the loss along the matrix itself, over its noise. Before a norm it is 0.
-    radius = unit(weights)
-    columns, recent = mean(grad * radius, 1), mean(filtered * radius)
-    slope = mean(columns)
-    slope *= inverse_root(slope**2 + recent**2 + mean(columns**2) / outputs)
-    decay = shrinkage * rate**2
-    decay = jnp.minimum(decay, _MOST_DECAY_OF_CONVOLUTIONS) if leaf.is_convolution else decay
-    growth = jnp.exp(-rate * _RADIAL * slope - decay)
+    # The slope of the loss along the matrix itself, from -1 to 1. Before a norm it is only
+    # rounding, far below that of an unrelated gradient, and must count as 0.
+    columns = mean(grad * weights, 1)
+    slope, unrelated = mean(columns), grad_power * mean(squares) / inputs
+    slope *= inverse_root(slope**2 + (mean(columns**2) + unrelated / 100) / outputs)
+    decay = shrinkage * rate**2 * (1 + _CAUTION * slope)
+    most = _MOST_CHANGE if leaf.is_convolution else jnp.inf
+    growth = jnp.exp(-jnp.clip(decay, -_MOST_CHANGE, most))
+
+    direction *= (mean(direction**2, 1) + 1e-3) ** (-_EVEN / 2)
     turn = rate * size * jnp.clip(direction, -_LARGEST_ENTRY, _LARGEST_ENTRY)
     return (growth - 1) * weights - growth * turn
 

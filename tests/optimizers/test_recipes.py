@@ -68,7 +68,7 @@ def test_a_matrix_moves_along_the_polar_factor_by_a_share_of_its_size(shape):
     params = normal(*shape, seed=1) / shape[0] ** 0.5
     update = np.asarray(first_update(preconditioned_two_step, grad, params, shrinkage=0.0))
     turn = update - params * np.vdot(update, params) / np.vdot(params, params)
-    assert rms(turn) == pytest.approx(0.1 * rms(params), rel=0.1)
+    assert rms(turn) == pytest.approx(0.1 * 0.75**0.6 * rms(params), rel=0.1)  # It is oblong.
     assert cosine(turn, -left @ right) > 0.97
 
 
@@ -76,7 +76,7 @@ def test_a_gradient_of_low_rank_takes_a_shorter_step():
     params, low = normal(64, 64) / 8, normal(64, 4, seed=1) @ normal(4, 64, seed=2)
     update = np.asarray(first_update(preconditioned_two_step, low, params, shrinkage=0.0))
     turn = update - params * np.vdot(update, params) / np.vdot(params, params)
-    assert rms(turn) == pytest.approx(0.1 * rms(params) / 4, rel=0.15)
+    assert rms(turn) == pytest.approx(0.1 * rms(params) / 2, rel=0.15)
 
 
 @pytest.mark.parametrize("max_axis", [None, 12])
@@ -160,8 +160,10 @@ def test_the_coefficients_follow_the_reflection_coefficient(recipe, correlation)
 
 
 @pytest.mark.parametrize("reflection", [-2.0, -1.0, -0.8, -0.4, 0.0, 1.0, 2.0])
-def test_the_chosen_coefficients_are_always_stable(reflection):
-    rho0, sigma0, sigma1 = map(float, _reflection.coefficients(jnp.float32(reflection)))
+@pytest.mark.parametrize("haste", [1.0, 9.0])
+def test_the_chosen_coefficients_are_always_stable(reflection, haste):
+    calm = _reflection.calm(jnp.float32(reflection))
+    rho0, sigma0, sigma1 = map(float, _reflection.coefficients(calm, haste))
     assert stability.max_learning_rate(1.0, rho0=rho0, sigma0=sigma0, sigma1=sigma1) > 1
 
 
@@ -171,11 +173,16 @@ def test_passing_one_coefficient_fixes_them_all(recipe):
 
 
 def test_shrinkage_is_in_units_of_the_squared_rate_and_spares_vectors(recipe):
-    params = {"w": normal(4, 3), "b": normal(3)}
-    with_it, without = (first_update(recipe, params, params, shrinkage=s) for s in (2.0, 0.0))
-    ratio = (params["w"] + with_it["w"]) / (params["w"] + without["w"])
-    assert_allclose(ratio, np.exp(-2 * 0.1**2), rtol=1e-4)
-    assert_array_equal(with_it["b"], without["b"])
+    params, other = {"w": normal(16, 16), "b": normal(16)}, normal(16, 16, seed=1)
+    w = params["w"]
+    level = other - w * (other * w).sum(0) / (w * w).sum(0)
+    # It is trebled if the loss rises as the matrix grows, and reversed if that falls.
+    for grad, factor in (level, 1), (w, 3), (-w, -1):
+        grads = params | {"w": grad}
+        with_it, without = (first_update(recipe, grads, params, shrinkage=s) for s in (2.0, 0.0))
+        decay = np.log(rms(w + without["w"]) / rms(w + with_it["w"]))
+        assert decay == pytest.approx(factor * 2 * 0.1**2, rel=0.08)
+        assert_array_equal(with_it["b"], without["b"])
 
 
 @pytest.mark.parametrize("factor", [1e-30, 1e-7, 1e9, 1e30])
@@ -239,7 +246,7 @@ def test_a_bfloat16_gain_moves_as_it_does_in_float32(recipe):
     assert end(jnp.bfloat16) == pytest.approx(end(jnp.float32), abs=0.03)
 
 
-def test_trained_matrices_take_a_tenth_of_the_default_rate(recipe):
+def test_trained_matrices_take_a_small_share_of_the_default_rate(recipe):
     def moved(params, **options):
         optimizer = recipe(total_steps=1000, shrinkage=0.0, **options)
         grads = jax.tree.map(lambda x: jnp.asarray(normal(*x.shape, seed=5)), params)
@@ -249,12 +256,24 @@ def test_trained_matrices_take_a_tenth_of_the_default_rate(recipe):
     fresh = {"body": normal(64, 64) / 8, "head": normal(64, 10) / 8}
     uneven = {k: w * np.linspace(0.4, 1.4, 64, dtype="f")[:, None] for k, w in fresh.items()}
     usual, tuned = moved(fresh), moved(fresh | {"body": uneven["body"]})
-    assert tuned["body"] == pytest.approx(0.1 * usual["body"], rel=0.2)
+    assert tuned["body"] == pytest.approx(0.18 * usual["body"], rel=0.2)
     assert tuned["head"] == pytest.approx(usual["head"], rel=0.01)
     # One odd matrix does not make a model a trained one, and a user's own rate is left alone.
     assert moved(fresh | {"head": uneven["head"]})["head"] > 0.8 * usual["head"]
     assert moved({"body": 0 * fresh["body"]})["body"] > 0.2 * usual["body"]
-    assert moved(uneven, learning_rate=0.036)["body"] > 0.8 * usual["body"]
+    assert moved(uneven, learning_rate=0.033)["body"] > 0.8 * usual["body"]
+
+
+@pytest.mark.parametrize(("total_steps", "momentum"), [(50, 0.1), (300, 0.7), (5000, 0.9)])
+def test_a_short_run_from_trained_weights_has_less_momentum(total_steps, momentum):
+    optimizer = preconditioned_two_step(total_steps=total_steps)
+    fresh = normal(64, 64) / 8
+    trained = fresh * np.linspace(0.4, 1.4, 64, dtype="f")[:, None]
+    steps = jax.jit(lambda start: run(optimizer, start, noise(5, 64, 64, seed=1), 5)[1])
+    for start, expected in (fresh, 0.9), (trained, momentum):
+        state = steps(start)
+        assert state.pretrained["64x64"] == (start is trained)
+        assert state.coefficients[0] == pytest.approx(1 + expected, abs=0.01)
 
 
 def test_the_few_rows_of_a_large_embedding_that_have_a_gradient_are_not_thrown_far(recipe):
