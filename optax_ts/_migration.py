@@ -9,6 +9,7 @@ matched by the names along their paths. Format 1 differs from format 2 in two wa
   `usual_norm`. Its step and the direction in its buffer carry over, and the rest starts afresh.
 """
 
+import math
 from typing import Any, TypeVar
 
 import jax
@@ -99,9 +100,9 @@ def _as_recipe_state(leaves: _Leaves, name: str, wanted: _Leaves) -> _Leaves:
         for key, leaf in new.items()
         if key.startswith(f"{recipe}carry") and jnp.issubdtype(leaf.dtype, jnp.inexact)
     }
-    if entries := [x.reshape(*x.shape[:lanes], -1) for x in carries.values() if x.size]:
-        sizes = np.concatenate([np.abs(x).astype(np.float64) for x in entries], axis=-1)
-        rms = np.sqrt(np.mean(sizes**2, axis=-1))
+    if entries := sum(math.prod(x.shape[lanes:]) for x in carries.values()):
+        squares = (np.square(np.abs(x), dtype=np.float64) for x in carries.values())
+        rms = np.sqrt(sum(x.sum(tuple(range(lanes, x.ndim))) for x in squares) / entries)
         factor = _BUFFER_SIZE / np.where(rms > 0, rms, 1)
         new |= {key: x * _leading(factor, x) for key, x in carries.items()}
     for key, like in wanted.items():

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from optax_ts._stacks import inverse_root, unit
+from optax_ts._stacks import inverse_root
 
 # The Newton-Schulz steps of Dion (Ahn et al., 2025), as Optax lists them.
 _NEWTON_SCHULZ = (
@@ -22,7 +22,7 @@ def orthogonalized(stack: jax.Array) -> jax.Array:
     """
     # The products are taken on the shorter side, without a transpose, which a CPU would store.
     tall = stack.shape[1] > stack.shape[2]
-    x, identity = unit(stack), jnp.eye(min(stack.shape[1:]), dtype=stack.dtype)[None]
+    x, identity = stack, jnp.eye(min(stack.shape[1:]), dtype=stack.dtype)[None]
     for number, (a, b, c) in enumerate(_NEWTON_SCHULZ):
         gram = jnp.einsum("ski,skj->sij" if tall else "sik,sjk->sij", x, x)
         if number == 0:  # This scaling of the shorter side leaves no singular value above 1.

@@ -37,9 +37,11 @@ def preconditioned_two_step(
         total_steps: The number of updates in the run. The rate warms up, falls to 0 there, and
             slowly rises again if the run goes on. None is a run without an end. To cool such a run
             down, give its state to a recipe whose `total_steps` is the update to end on.
-        learning_rate: The highest rate, which is about the share of its own size by which a matrix
-            moves in a step. By default it is `1.1 / sqrt(total_steps + 100)`, and less than that
-            for matrices that are trained already. A schedule multiplies the rise and fall.
+        learning_rate: The highest rate, which is about the share of its own size by which a square
+            matrix moves in a step. A convolution moves twice as far, and all weights less far while
+            they bounce. By default it is `1.1 / sqrt(total_steps + 100)`; trained matrices then
+            take less, and a short run that starts from them has less momentum. A schedule
+            multiplies the rise and fall.
         rho0: 1 + momentum. Passing any of the three coefficients fixes them all, and this one is
             then 1.9 by default.
         sigma0: Coefficient of the current gradient; if fixed, by default 1.
@@ -62,7 +64,7 @@ def preconditioned_two_step(
         >>> grads = jnp.array([[100.0, 0.0], [0.0, 0.001]])
         >>> updates, state = optimizer.update(grads, optimizer.init(params), params)
         >>> print(f"{updates[0, 0]:.3f} {updates[1, 1]:.3f}")
-        -0.003 -0.003
+        -0.002 -0.002
     """
     return recipe(
         None,
@@ -92,7 +94,7 @@ def whitened_two_step(
     It is `preconditioned_two_step` with another direction. For a filtered gradient D, that is
     `A @ D @ B`, where A and B are fitted as the run goes, so as to make the rows and the columns
     of the gradients uncorrelated. A matrix of `m x n` keeps `m**2 + n**2` more numbers.
-    Convolutions gain nothing from this, and are orthogonalised.
+    Dense convolutions in two or three dimensions gain nothing from this, and are orthogonalised.
 
     Args:
         total_steps: As for `preconditioned_two_step`, as are the next six.

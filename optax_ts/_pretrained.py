@@ -1,13 +1,16 @@
 """Telling trained matrices from fresh ones by their values, and how to go on training them.
 
 An initialiser draws every entry alike, so the sizes of rows and columns differ only by chance.
-Training makes some much larger than others. Matrices of one shape are judged together.
+Training makes some much larger than others. One such matrix speaks for all of its shape, because
+a trained one is harmed by the full rate, and a fresh one is only slowed by a lower one.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from optax_ts._layout import Leaf
 from optax_ts._stacks import inverse_root, mean
@@ -22,42 +25,28 @@ _CONVOLUTIONS = 0.17
 _SHORT_RUN = 900
 _MOST_HASTE = 9.0
 
-# Whether the matrices of each shape began as trained ones.
-Trained = dict[str, jax.Array]
 
-
-def key(leaf: Leaf) -> str:
-    """Returns the name under which a matrix is judged, such as "768x3072"."""
-    return "{}x{}".format(*leaf.folded[1:])
-
-
-def init(leaves: Iterable[Leaf]) -> Trained:
-    """Returns the verdicts before the first update."""
-    return {key(leaf): jnp.zeros([], bool) for leaf in leaves if leaf.inputs}
-
-
-def judge(stacks: Sequence[tuple[Leaf, jax.Array]]) -> Trained:
-    """Returns the verdicts on stacks of weights. None is trained, unless most weights are."""
-    uneven: dict[str, list[jax.Array]] = {}
-    for leaf, stack in stacks:
-        uneven.setdefault(key(leaf), []).append(_is_uneven(stack).ravel())
+def judge(stacks: Sequence[tuple[Leaf, jax.Array]]) -> list[jax.Array]:
+    """Says of each stack whether it is trained. None is, unless most of the weights are."""
+    uneven = [_is_uneven(stack) for _, stack in stacks]
     total = sum(stack.size for _, stack in stacks)
-    sizes = {key(leaf): stack[0].size / total for leaf, stack in stacks}
-    votes = {name: jnp.concatenate(x).astype(jnp.float32) for name, x in uneven.items()}
-    mostly = sum(x.sum() * sizes[name] for name, x in votes.items()) > 0.5
-    return {name: mostly & (x.mean() >= 0.5) for name, x in votes.items()}
+    votes: Any = 0.0
+    by_shape: dict[tuple[int, ...], jax.Array] = {}
+    for (leaf, stack), x in zip(stacks, uneven, strict=True):
+        votes += x.mean(dtype=jnp.float32) * (stack.size / total)
+        by_shape[leaf.folded[1:]] = x.any() | by_shape.get(leaf.folded[1:], False)
+    return [(votes > 0.5) & by_shape[leaf.folded[1:]] for leaf, _ in stacks]
 
 
-def haste(trained: Trained, length: jax.Array) -> jax.Array:
+def haste(pretrained: ArrayLike, length: jax.Array) -> jax.Array:
     """Returns the factor by which a run of this length shortens the filter's memory."""
-    tuning = jnp.any(jnp.array(list(trained.values()), bool))
-    return jnp.where(tuning, jnp.clip(_SHORT_RUN / length, 1, _MOST_HASTE), 1)
+    return jnp.where(pretrained, jnp.clip(_SHORT_RUN / length, 1, _MOST_HASTE), 1)
 
 
-def rate_share(leaf: Leaf, trained: Trained, haste: jax.Array) -> jax.Array:
+def rate_share(leaf: Leaf, trained: jax.Array, haste: jax.Array) -> jax.Array:
     """Returns a matrix's share of the default rate. With less momentum, its steps cancel more."""
     share = _SHARE * (_CONVOLUTIONS if leaf.is_convolution or leaf.kind == "depthwise" else 1)
-    return jnp.where(trained[key(leaf)], share * jnp.sqrt(haste), 1)
+    return jnp.where(trained, share * jnp.sqrt(haste), 1)
 
 
 def _is_uneven(stack: jax.Array) -> jax.Array:

@@ -37,9 +37,9 @@ class RecipeState(NamedTuple):
         coefficients: The `rho0`, `sigma0` and `sigma1` of the last update.
         open_steps: The number of updates that were made before `total_steps` was known.
         gradient_size: The usual size of the whole gradient.
-        pretrained: For each shape of matrix, whether it was found to be trained already.
-        leaves: What else each leaf keeps, in the order of `layout`. A matrix has any whitening
-            factors, and another leaf has its gradient's mean squares.
+        pretrained: Whether the first update found the weights to be trained already.
+        leaves: What else each leaf keeps, in the order of `layout`. A matrix has its own such
+            verdict and any whitening factors; another leaf has its gradient's mean squares.
     """
 
     count: jax.Array  # type: ignore[assignment]  # Optax's name, which hides tuple.count
@@ -49,7 +49,7 @@ class RecipeState(NamedTuple):
     coefficients: tuple[jax.Array, jax.Array, jax.Array]
     open_steps: jax.Array
     gradient_size: _gradient_size.SizeState
-    pretrained: Any
+    pretrained: jax.Array
     leaves: Any
 
 
@@ -80,8 +80,7 @@ def recipe(
     _check_reach(default if learning_rate is None else learning_rate, 1.9 if rho0 is None else rho0)
 
     def init(params: optax.Params) -> RecipeState:
-        kinds = _layout.layout(params, layout)
-        found = zip(kinds.leaves, jax.tree.leaves(params), strict=True)
+        found = zip(_layout.layout(params, layout).leaves, jax.tree.leaves(params), strict=True)
         leaves = tuple(leaf_state(leaf, jnp.asarray(x), whitening) for leaf, x in found if leaf)
         return RecipeState(
             count=jnp.zeros([], jnp.int32),
@@ -93,7 +92,7 @@ def recipe(
             gradient_size=_gradient_size.init(),
             # `optax.tree.map_params` learns a state's shape from an empty model, and needs a leaf
             # wherever a real one has something that is not shaped like the weights.
-            pretrained=_pretrained.init(kinds.values()) if leaves else jnp.zeros([], bool),
+            pretrained=jnp.zeros([], bool),
             leaves=leaves or jnp.zeros([], jnp.int32),
         )
 
@@ -102,7 +101,7 @@ def recipe(
         later = optax.safe_increment(count)
         length = _scalars.as_float(later if total_steps is None else total_steps)
         spared = learning_rate is None and not given
-        haste = _pretrained.haste(_verdicts(state) if spared else {}, length)
+        haste = _pretrained.haste(state.pretrained & spared, length)
         now = ahead = _reflection.coefficients(calm, haste)
         if given:
             now, ahead = (tuple(_scalars.at(x, k) for x in given) for k in (count, later))
@@ -133,7 +132,7 @@ def recipe(
             [jnp.asarray(column[i]) for i in places] for column in (grads, carries, weights)
         )
         states = [own[i] for i in slots]
-        shared = state.gradient_size, state.reflection, state.white_power, _verdicts(state)
+        shared = state.gradient_size, state.reflection, state.white_power, state.pretrained
         old = Leaves(live_grads, live_carries, states, *shared)
         numbers, coefficients = numbers_at(state)
         step = functools.partial(step_leaves, kinds, whitening, learning_rate is None)
@@ -151,15 +150,11 @@ def recipe(
             coefficients=coefficients,
             open_steps=jnp.copy(count) if total_steps is None else state.open_steps,
             gradient_size=new.gradient_size,
-            pretrained=new.pretrained or state.pretrained,
+            pretrained=new.pretrained,
             leaves=tuple(own) or state.leaves,
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _verdicts(state: RecipeState) -> _pretrained.Trained:
-    return state.pretrained if isinstance(state.pretrained, dict) else {}
 
 
 def _given_coefficients(rho0: Any, sigma0: Any, sigma1: Any) -> tuple | None:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from optax_ts import (
     _compact,
@@ -23,9 +22,9 @@ from optax_ts._orthogonal import orthogonalized
 from optax_ts._stacks import inverse_root, mean
 from optax_ts._whitening import Whitening, weight_of_newest
 
-# A leaf takes a shorter step once its filtered gradient is this many times its current one.
+# A leaf takes a shorter step once its buffer is this many times its current gradient.
 _STALE = 10.0
-# All leaves do once the whole gradient is this many times smaller than usual.
+# All of a network's leaves do once the whole gradient is this many times smaller than usual.
 _SLACK = 2.0
 
 State = dict[str, jax.Array]
@@ -43,6 +42,21 @@ class Numbers(NamedTuple):
     calm: jax.Array
     haste: jax.Array
 
+    @property
+    def second(self) -> jax.Array:
+        """The weight of this gradient in the next buffer."""
+        return self.next_momentum * self.sigma0 + self.next_sigma1
+
+
+class _Measures(NamedTuple):
+    """What the whole gradient, and those before it, mean for one stack."""
+
+    divisor: jax.Array
+    fall: jax.Array  # The divisor over the gradient's usual size, up to 1.
+    power: jax.Array  # The mean square of each matrix of the divided gradient,
+    white_power: jax.Array  # and that of its next buffer, had the gradients been uncorrelated.
+    seen: jax.Array
+
 
 class Leaves(NamedTuple):
     """The gradients, or the steps made of them, with the state that one update changes."""
@@ -53,7 +67,7 @@ class Leaves(NamedTuple):
     gradient_size: _gradient_size.SizeState
     reflection: jax.Array
     white_power: jax.Array
-    pretrained: _pretrained.Trained
+    pretrained: jax.Array
 
 
 def leaf_state(leaf: Leaf, param: jax.Array, whitening: Whitening | None) -> State:
@@ -61,7 +75,8 @@ def leaf_state(leaf: Leaf, param: jax.Array, whitening: Whitening | None) -> Sta
     dtype = _leaves.working_dtype(param.dtype)
     if not leaf.inputs:
         return _sized_steps.vector_init(leaf, jnp.zeros_like(param, dtype))
-    return whitening.init(leaf, param, jnp.finfo(dtype).dtype) if whitening else {}
+    factors = whitening.init(leaf, param, jnp.finfo(dtype).dtype) if whitening else {}
+    return {"trained": jnp.zeros([], bool)} | factors
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -79,18 +94,20 @@ def step_leaves(
         for places in _stacks.groups(leaves, old.updates, old.carries, params)
     ]
     scales, size = _gradient_size.update([group.grad for group in groups], old.gradient_size)
-    seen, trained = _scalars.as_float(size.count), old.pretrained
-    if spare_trained:
-        found = _pretrained.judge([(x.leaf, x.weights) for x in groups if x.leaf.inputs])
-        trained = optax.tree.where(numbers.count == 0, trained | found, trained)
+    seen, pretrained = _scalars.as_float(size.count), old.pretrained
+    matrices = [group for group in groups if group.leaf.inputs and spare_trained]
+    verdicts = _pretrained.judge([(group.leaf, group.weights) for group in matrices])
+    for group, trained in zip(matrices, verdicts, strict=True):
+        group.keep_first(trained, numbers.count)
+        pretrained |= group.states[0]["trained"]
     # Steps shorten as the gradient falls below its usual size, or the weights would go on growing
     # once the data is fitted. One that falls while it bounces is making headway, and is spared.
     slowing = jnp.clip(scales.share * _SLACK / numbers.calm**2, 1e-9, 1)
     slowed = numbers._replace(rate=numbers.rate * slowing, shrinkage=numbers.shrinkage / slowing)
 
-    second = numbers.next_momentum * numbers.sigma0 + numbers.next_sigma1
     weight = jnp.where(size.count > old.gradient_size.count, scales.weight, 0)
-    white = numbers.next_momentum**2 * old.white_power + (second * weight) ** 2
+    white = numbers.next_momentum**2 * old.white_power + (numbers.second * weight) ** 2
+    fall = jnp.minimum(scales.share / scales.weight, 1)
 
     results: dict[int, tuple] = {}
     readings = voices = _scalars.as_float(0)
@@ -98,17 +115,14 @@ def step_leaves(
         # Constants in other units must not be slowed because one of them has converged.
         own = numbers if group.leaf.kind == "free" else slowed
         if spare_trained and group.leaf.inputs:
-            share = _pretrained.rate_share(group.leaf, trained, numbers.haste)
+            share = _pretrained.rate_share(group.leaf, group.states[0]["trained"], numbers.haste)
             own = own._replace(rate=own.rate * share)
-        results |= zip(
-            group.places,
-            group.step(whitening, own, scales, power, seen, white / scales.weight**2),
-            strict=True,
-        )
+        measures = _Measures(scales.divisor, fall, power, power * white / scales.weight**2, seen)
+        results |= zip(group.places, group.step(whitening, own, measures), strict=True)
         readings, voices = readings + group.readings, voices + group.voices
     reflection = _reflection.update(old.reflection, readings / jnp.maximum(voices, 1), seen)
     steps, carries, states = ([results[k][i] for k in range(len(leaves))] for i in range(3))
-    kept = states, size, jnp.where(voices > 0, reflection, old.reflection), white, trained
+    kept = states, size, jnp.where(voices > 0, reflection, old.reflection), white, pretrained
     return Leaves(steps, carries, *jax.tree.map(_leaves.shared_like, kept, old[2:]))
 
 
@@ -126,47 +140,44 @@ class _Group:
         self.dtype = _leaves.working_dtype(self.carry.dtype)
         self.grad, self.weights = grad.astype(self.dtype), weights.astype(self.dtype)
         self.layers = [_stacks.layers(leaf, self.types[1]) for leaf in self.leaves]
+        # A fainter gradient is lost in the buffer's rounding, or in that of the direction.
+        self.least_power = max(1e-15, (8 * float(jnp.finfo(self.types[1]).smallest_subnormal)) ** 2)
         self.readings = self.voices = _scalars.as_float(0)
 
-    def step(
-        self,
-        whitening: Whitening | None,
-        numbers: Numbers,
-        scales: _gradient_size.Scales,
-        power: jax.Array,
-        seen: jax.Array,
-        white: jax.Array,
-    ) -> Any:
-        """Returns each leaf's step, buffer and state. `power` is this stack's in `scales`."""
+    def keep_first(self, trained: jax.Array, count: jax.Array) -> None:
+        """Takes the verdict on the weights from the first update, and keeps it from then on."""
+        self._keep({"trained": [jnp.where(count == 0, trained, s["trained"]) for s in self.states]})
+
+    def step(self, whitening: Whitening | None, numbers: Numbers, measures: _Measures) -> Any:
+        """Returns each leaf's step, buffer and state."""
         count, dtype = numbers.count, self.dtype
-        rate, shrinkage, sigma0, momentum, sigma1, calm, power, seen, white = (
-            x.astype(dtype) for x in (*numbers[1:-1], power, seen, white)
-        )
+        numbers, measures = jax.tree.map(lambda x: x.astype(dtype), (numbers, measures))
         live = self.grad != 0
-        weights = jnp.where(live, self.weights, 0)
-        grad = self.grad / scales.divisor.astype(dtype)
+        weights, grad = jnp.where(live, self.weights, 0), self.grad / measures.divisor
         if self.leaf.kind == "free":  # As in Adam, an entry slows when its own gradient falls.
-            grad *= jnp.minimum(scales.share / scales.weight, 1).astype(dtype)
+            grad *= measures.fall
 
         # Divided by the filter's gain, so that a steady gradient comes out as it went in.
-        second = momentum * sigma0 + sigma1
-        gain = jnp.abs(sigma0) + jnp.abs(second) / jnp.maximum(1 - jnp.abs(momentum), 1e-4)
-        terms = _compact.Terms(sigma0, momentum, sigma1)
+        memory = jnp.maximum(1 - jnp.abs(numbers.next_momentum), 1e-4)
+        gain = jnp.abs(numbers.sigma0) + jnp.abs(numbers.second) / memory
+        terms = _compact.Terms(numbers.sigma0, numbers.next_momentum, numbers.next_sigma1)
         filtered, carry = _compact.step(terms, count, grad, self.carry, None, recover=False)
         filtered *= inverse_root(gain**2)
 
         if self.leaf.inputs:
-            stored = mean(carry.astype(dtype) ** 2)
-            enough = power * (_STALE * gain) ** 2
+            stored, enough = mean(carry.astype(dtype) ** 2), measures.power * (_STALE * gain) ** 2
             fresh = enough * inverse_root(jnp.maximum(enough, stored)) ** 2
-            direction = self._direction(whitening, grad, filtered, weight_of_newest(seen, calm))
-            stacks = grad, direction, weights
-            step = _sized_steps.matrix_step(self.leaf, stacks, power, live, rate * fresh, shrinkage)
-            readings = _reflection.readings(stored, power * white)
+            fresh = jnp.where(measures.power > self.least_power, fresh, 0)
+            newest = weight_of_newest(measures.seen, numbers.calm)
+            stacks = grad, self._direction(whitening, grad, filtered, newest), weights
+            step = _sized_steps.matrix_step(
+                self.leaf, stacks, measures.power, live, numbers.rate * fresh, numbers.shrinkage
+            )
+            readings = _reflection.readings(stored, measures.white_power)
             self.readings = _scalars.as_float(jnp.sum(fresh * readings))
             self.voices = _scalars.as_float(jnp.sum(fresh))
         else:
-            step = self._vector_step((grad, filtered, weights), rate, seen)
+            step = self._vector_step((grad, filtered, weights), numbers.rate, measures.seen)
 
         if self.types[2].itemsize < 4:  # A step below half an ulp would otherwise be lost.
             moved = _compact.dithered(weights + step, self.types[2], count)
@@ -179,11 +190,11 @@ class _Group:
     def _direction(
         self, whitening: Whitening | None, grad: jax.Array, filtered: jax.Array, newest: jax.Array
     ) -> jax.Array:
-        if whitening is None or not self.states[0]:
+        if whitening is None or "inputs" not in self.states[0]:
             return orthogonalized(filtered)
         factors = {k: jnp.concatenate([s[k] for s in self.states]) for k in ("inputs", "outputs")}
         direction, factors = whitening.update(grad, filtered, factors, newest)
-        self._keep({name: jax.lax.split(x, self.layers) for name, x in factors.items()})
+        self._keep({name: _stacks.pieces(x, self.layers) for name, x in factors.items()})
         return direction
 
     def _vector_step(self, stacks: Any, rate: jax.Array, seen: jax.Array) -> jax.Array:

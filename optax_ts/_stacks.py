@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_ts import _leaves
+from optax_ts import _in_place, _leaves
 from optax_ts._layout import Leaf
 
 # Larger leaves are worked on alone. Joining them would cost a copy and save nothing.
@@ -36,10 +36,25 @@ def join(leaves: Sequence[Leaf], arrays: Sequence[jax.Array]) -> jax.Array:
 
 def split(leaves: Sequence[Leaf], stack: jax.Array, dtype: Any) -> list[jax.Array]:
     """Undoes `join`, for arrays of this type."""
-    parts = jax.lax.split(stack, [layers(leaf, dtype) for leaf in leaves])
+    parts = pieces(stack, [layers(leaf, dtype) for leaf in leaves])
     if jnp.issubdtype(dtype, jnp.complexfloating):
         parts = list(itertools.starmap(jax.lax.complex, (jnp.split(part, 2) for part in parts)))
     return [leaf.unfold(part).astype(dtype) for leaf, part in zip(leaves, parts, strict=True)]
+
+
+def pieces(stack: jax.Array, sizes: Sequence[int]) -> Sequence[jax.Array]:
+    """`lax.split` along the layers.
+
+    A CPU compiles a loop for each piece, and only once for loops that are alike. A fixed start
+    makes each one different, so there the starts are computed as the program runs.
+    """
+    if not _in_place.on_cpu() or len(sizes) == 1:
+        return jax.lax.split(stack, sizes)
+    parts, start, stack = [], _in_place.stored(jnp.uint32(0)), _in_place.stored(stack)
+    for size in sizes:
+        parts.append(jax.lax.dynamic_slice_in_dim(stack, start, size))
+        start = _in_place.stored(start + size)
+    return parts
 
 
 def layers(leaf: Leaf, dtype: Any) -> int:

@@ -272,8 +272,35 @@ def test_a_short_run_from_trained_weights_has_less_momentum(total_steps, momentu
     steps = jax.jit(lambda start: run(optimizer, start, noise(5, 64, 64, seed=1), 5)[1])
     for start, expected in (fresh, 0.9), (trained, momentum):
         state = steps(start)
-        assert state.pretrained["64x64"] == (start is trained)
+        assert state.pretrained == (start is trained)
         assert state.coefficients[0] == pytest.approx(1 + expected, abs=0.01)
+
+
+def test_one_trained_matrix_speaks_for_all_of_its_shape():
+    def uneven(*shape):
+        return normal(*shape) * np.linspace(0.4, 1.4, 32, dtype="f")[:, None]
+
+    params = [
+        uneven(32, 256),
+        uneven(32, 32),
+        normal(32, 32),
+        normal(32, 32, seed=1),
+        normal(32, 9),
+    ]
+    _, state = run(preconditioned_two_step(total_steps=2000), params, lambda u, _: u, 2)
+    assert [leaf["trained"] for leaf in state.leaves] == [True, True, True, True, False]
+
+
+def test_a_layer_whose_gradient_is_lost_in_rounding_does_not_decay(recipe):
+    start, grads = normal(16, 16) / 4, jnp.asarray(normal(200, 16, 16, seed=1))
+    steps = path(
+        recipe(total_steps=200),
+        [start] * 3,
+        lambda _, k: [grads[k] * s for s in (1, 1e-6, 1e-9)],
+        200,
+    )
+    assert_allclose(steps[1][-1], steps[0][-1], atol=0.02)
+    assert_array_equal(steps[2][-1], start)
 
 
 def test_the_few_rows_of_a_large_embedding_that_have_a_gradient_are_not_thrown_far(recipe):
@@ -361,7 +388,7 @@ def test_weights_do_not_run_away_once_the_data_is_fitted(recipe):
     end = [leaf[-1] for leaf in steps]
     assert loss(end) < 1e-3
     assert optax.tree.norm(end) < 1.5 * optax.tree.norm([leaf[400] for leaf in steps])
-    assert optax.tree.norm(end) < 7 * optax.tree.norm(start)
+    assert optax.tree.norm(end) < 4.5 * optax.tree.norm(start)
 
 
 @pytest.mark.parametrize("recipe", [preconditioned_two_step, whitened_two_step])

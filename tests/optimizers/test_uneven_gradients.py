@@ -80,6 +80,5 @@ def test_a_head_with_one_batch_in_200_stays_near_its_size(train):
 def test_wild_and_zero_gradients_leave_no_trace(train, steps, factor):
     disturbed, plain = train(factor=np.where(np.isin(STEPS, steps), factor, 1)), train()
     assert disturbed["accuracy"] > 0.97
-    # Two or three images decide this loss. Undisturbed runs give 0.033, give or take 0.013.
-    assert disturbed["loss"] < 0.08
-    assert disturbed["growth"] == pytest.approx(float(plain["growth"]), rel=0.25)
+    assert disturbed["loss"] < plain["loss"] + 0.02
+    assert disturbed["growth"] == pytest.approx(float(plain["growth"]), rel=0.1)

@@ -76,7 +76,7 @@ def test_the_recipe_keeps_its_step_and_the_direction_in_its_buffer(stored):
         *map(jax.tree.leaves, (new.carry, saved["opt_state"]["0"]["carry"])), strict=True
     ):
         assert optax.cosine_similarity(now.ravel(), before.ravel()) > 0.9999
-        assert 0.1 < np.sqrt(np.mean(now**2)) < 1
+    assert 0.1 < np.sqrt(np.mean(flat(new.carry) ** 2)) < 1
     fresh = optimizer.init(start)
     jax.tree.map(assert_array_equal, new[2:], fresh[2:])
 
