@@ -63,6 +63,15 @@ def name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
+def with_paths(tree: Any) -> list[tuple[Any, Any]]:
+    """Returns the leaves with their paths, less the `value` in which NNX wraps each array."""
+    wrappers = [jax.tree_util.GetAttrKey(name) for name in ("value", "raw_value")]
+    return [
+        (path[:-1] if path and path[-1] in wrappers else path, leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    ]
+
+
 def named(tree: Any) -> dict[str, Any]:
     """Returns the leaves in order, each under the `name` of its path."""
     return {name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}

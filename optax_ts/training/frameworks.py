@@ -11,10 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from optax_ts import _trained
 from optax_ts.training.errors import UserError
-
-# The collections that a Linen user would not expect to be trained.
-_UNTRAINED = {"batch_stats", "cache", "constants", "frozen", "intermediates", "losses", "state"}
 
 
 def accepts(function: Callable[..., Any], name: str) -> bool:
@@ -31,12 +29,12 @@ def fits(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> bool
     return True
 
 
-def _is_equinox(node: Any, *classes: str) -> bool:
-    """Says whether a node is a Module, or of the named classes of `equinox.nn`."""
-    # A program that has not imported Equinox holds none of its objects.
-    if (equinox := sys.modules.get("equinox")) is None:
-        return False
-    return isinstance(node, tuple(getattr(equinox.nn, c) for c in classes) or equinox.Module)
+def _is_equinox(node: Any) -> bool:
+    return _trained.is_a(node, "equinox", "Module")
+
+
+def _is_equinox_state(node: Any) -> bool:
+    return _trained.is_a(node, "equinox.nn", "State")
 
 
 def _is_nnx(node: Any) -> bool:
@@ -83,16 +81,12 @@ class TreeForm:
     """
 
     def __init__(self, model: Any) -> None:
-        self._linen = (
-            isinstance(model, Mapping)
-            and "params" in model
-            and all(isinstance(collection, Mapping) for collection in model.values())
-        )
+        self._linen = _trained.is_linen(model)
         self._stateful = (
-            isinstance(model, tuple) and len(model) == 2 and _is_equinox(model[1], "State")
+            isinstance(model, tuple) and len(model) == 2 and _is_equinox_state(model[1])
         )
         tree, state = self._apart(model)
-        if self._linen and (unusual := sorted(state.keys() - _UNTRAINED)):
+        if self._linen and (unusual := sorted(state.keys() - _trained.UNTRAINED)):
             warnings.warn(
                 f"The model is taken for Linen's variables, so {unusual} will not be trained. "
                 'To train them too, put them under "params".',
@@ -102,9 +96,7 @@ class TreeForm:
         self._tree: Any = jax.tree.structure(tree)
         self._state: Any = jax.tree.structure(state)
         self._leaves = jax.tree.leaves(tree)
-        # In Equinox a Python number is a setting, such as the rate of dropout.
-        numbers = jax.Array | np.ndarray | np.generic
-        kinds = numbers if self._equinox else numbers | float | complex
+        kinds = _trained.weight_types(tree)
         arrays = [i for i, leaf in enumerate(self._leaves) if isinstance(leaf, kinds)]
         self._trained = [
             i for i in arrays if jax.dtypes.issubdtype(jnp.result_type(self._leaves[i]), np.inexact)
@@ -145,7 +137,7 @@ class TreeForm:
             returned = {
                 name: returned.get(name, old) for name, old in others["model_state"].items()
             }
-        elif not (self._stateful and _is_equinox(returned, "State")):
+        elif not (self._stateful and _is_equinox_state(returned)):
             raise UserError(
                 "`loss` returned a pair. Return a scalar, or beside it only Linen's updated "
                 "collections or Equinox's new State. Other figures belong in `metric`."

@@ -84,6 +84,35 @@ def test_passes_through_custom_vjp():
     assert found == pytest.approx(2, rel=1e-3)
 
 
+def cube_with(rule):
+    cube = jax.custom_vjp(lambda x: x**3)
+    cube.defvjp(lambda x: (x**3, x), lambda x, g: (g * rule(x),))
+    return lambda x: jnp.sum(cube(x))
+
+
+def by_a_loop(x):
+    return jax.lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] + x**2), (0, 0 * x))[1]
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        cube_with(by_a_loop),
+        cube_with(lambda x: jax.pure_callback(lambda y: 3 * y**2, x, x)),
+        lambda x: jnp.sum(x**3) if x[0] > 0 else 0.0,
+        lambda x: jnp.sum(x[x > 1.5] ** 3),
+    ],
+    ids=["a loop in a rule", "a callback in a rule", "a branch in Python", "a boolean index"],
+)
+def test_takes_whatever_grad_takes(loss):
+    assert stability.sharpness(loss, jnp.array([1.0, 2.0])) == pytest.approx(12, rel=1e-3)
+
+
+def test_a_fault_in_the_loss_is_raised_as_it_is():
+    with pytest.raises(KeyError, match="bias"):
+        stability.sharpness(lambda params: params["bias"], {"kernel": 1.0})
+
+
 def test_takes_a_loss_that_cannot_be_hashed():
     @dataclasses.dataclass
     class Loss:
