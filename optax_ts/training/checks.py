@@ -64,12 +64,14 @@ def _switch(option: str, value: Any) -> bool:
 
 
 def _rate(option: str, value: Any) -> float | str:
-    if str(value).lower() == "auto":
+    if str(value).strip().lower() == "auto":
         return "auto"
     try:
         return real(option, value, math.ulp(0))
     except UserError:
-        raise UserError(f"`{option}={value}` is impossible. Give a number above 0.") from None
+        raise UserError(
+            f"`{option}={value}` is impossible. Give a number above 0, or auto."
+        ) from None
 
 
 def _size_or_share(option: str, value: Any) -> float:
@@ -93,7 +95,8 @@ def _out(option: str, value: Any) -> Path:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **{option: partial(choose, names=names) for option, names in CHOICES.items()},
     **dict.fromkeys(["batch_size", "train_size", "test_size", "devices", "num_processes"], whole),
-    **dict.fromkeys(["pretrained", "augment", "resume", "tensorboard", "step_ratio"], _switch),
+    **dict.fromkeys(["pretrained", "augment", "resume", "step_ratio"], _switch),
+    **dict.fromkeys(["tensorboard", "diagnose"], _switch),
     **dict.fromkeys(["data", "data_dir", "start_from", "run"], _path),
     "out": _out,
     "width": partial(real, low=0.01, high=_MAX_WIDTH),

@@ -20,6 +20,7 @@ _METAVARS = {option: "{" + ",".join(names) + "}" for option, names in CHOICES.it
     "optimizers": "NAME [NAME ...]",
     "tasks": "NAME [NAME ...]",
     "coordinator": "HOST:PORT",
+    "learning_rate": "FLOAT|auto",
 }
 _CACHE_BYTES = 2 * 10**9
 

@@ -6,7 +6,7 @@ Nothing here imports JAX, so that `--help` and a mistyped option are answered at
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from optax_ts.training import catalogue
 from optax_ts.training.checks import check, choose, whole
@@ -109,8 +109,8 @@ class TrainConfig(TaskConfig):
 
     optimizer: str = "stochastic-two-step"
     """The first two bring their own schedules. kron needs the rollfast package."""
-    learning_rate: float | Literal["auto"] | None = None
-    """The starting rate; auto derives it from the curvature. By default one for the model."""
+    learning_rate: float | str | None = None
+    """The starting rate; auto chooses it by short trial runs. By default one for the model."""
     start_from: Path | None = None
     """Start from the weights of this finished run, whose data and network are the defaults."""
     resume: bool = False
@@ -119,6 +119,8 @@ class TrainConfig(TaskConfig):
     """Save at the end of an epoch if the last checkpoint is at least this old."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard, in a folder of that name in `out`."""
+    diagnose: bool = False
+    """Also measure how near the run is to diverging, and plot that in diagnosis.png."""
     devices: int | None = None
     """Split each batch over this many devices of each process. By default all of them."""
     coordinator: str | None = None
@@ -131,9 +133,6 @@ class TrainConfig(TaskConfig):
     def checked(self) -> Self:
         """Returns a copy with each value in its own type, or refuses one that cannot work."""
         config = super().checked()
-        name = config.optimizer
-        if config.learning_rate == "auto" and catalogue.OPTIMIZERS[name].coefficients is None:
-            raise UserError(f"`learning_rate=auto` has no rule for {name}. Give a number.")
         if config.resume and config.out is None:
             raise UserError("`resume` needs the run's folder. Add `out`.")
         if config.coordinator is None and (self.num_processes, self.process_id) != (None, None):
@@ -190,6 +189,7 @@ _CIRCUMSTANCES = {
     "resume",
     "checkpoint_seconds",
     "tensorboard",
+    "diagnose",
     "devices",
     "coordinator",
     "num_processes",

@@ -41,6 +41,7 @@ class Engine:
         self.train = self.place(learner.task.train)
         self.shuffle = self.jit(self.across(learner.shuffle))
         self.sums = self.jit(self.across(learner.score, shared=1))
+        self._draw = self.jit(learner.draw)
 
     def place(self, tree: Any) -> Any:
         """Puts arrays on every device. A sampler becomes an argument that `jit` takes."""
@@ -74,6 +75,12 @@ class Engine:
         filled = [*rows, *[rows[-1]] * (self.lanes - len(rows))]
         stack: Any = np.stack if all(map(np.isscalar, jax.tree.leaves(rows[0]))) else jnp.stack
         return jax.tree.map(lambda *leaves: stack(leaves), *filled)
+
+    def next_batch(self, state: State) -> tuple[Any, jax.Array]:
+        """Returns this process's copy of a single run's next batch, and the key for its loss."""
+        order = self.shuffle(state.key, state.step)
+        place = State(None, None, None, state.key, state.step, *state[5:7])
+        return cluster.local(self._draw(place, self.train, order))
 
     def score(self, state: State, source: Any) -> dict[str, np.ndarray]:
         """Returns each lane's mean loss and other figures, on data that `place` has placed."""
@@ -220,21 +227,25 @@ class Loop:
             if lost:
                 return
 
-    def try_steps(self, settings: Sequence[Setting], count: int) -> State:
-        """Returns a copy of the state after some steps. The run is not affected."""
-        state, engine = jax.tree.map(jnp.copy, self.state), self._engine
-        order, laid = (
-            engine.shuffle(state.key, state.step),
-            engine.place(self._program.lay(settings)),
-        )
-        for _ in range(count):
-            state = self._advance(state, order, laid, engine.train, 1)
-        return state
+    def unscored(self, settings: Sequence[Setting]) -> np.ndarray:
+        """Takes all the steps that are left, or stops at a failure, and returns their losses."""
+        losses = [np.zeros((self._engine.lanes, 0))]
+        while not (self.finished or all(self.failures())):
+            *_, last = self.steps(settings)
+            losses.append(self.losses)
+            if not all(self.failures()):
+                self._first, self.seconds = last, 0.0
+        return np.concatenate(losses, axis=1)
+
+    @property
+    def losses(self) -> np.ndarray:
+        """Each lane's losses in the current round."""
+        return self._so_far(self.state.losses)
 
     def failures(self) -> list[tuple[int, float] | None]:
         """Waits for the steps in flight, and returns each lane's first bad step and its loss."""
         failed = []
-        for losses in self._so_far(self.state.losses):
+        for losses in self.losses:
             bad = np.flatnonzero(~np.isfinite(losses))
             failed.append((self._first + int(bad[0]) + 1, losses[bad[0]]) if bad.size else None)
         return failed
@@ -243,7 +254,7 @@ class Loop:
         """Scores placed data, and returns each lane's metrics for the round that has ended."""
         task, state = self._engine.learner.task, self.state
         with np.errstate(invalid="ignore"):
-            columns = {"train_loss": self._so_far(state.losses).mean(axis=1)}
+            columns = {"train_loss": self.losses.mean(axis=1)}
         if task.loss is None:
             columns["train_accuracy"] = self._so_far(state.accuracies).mean(axis=1)
         columns |= self._engine.score(state, test)

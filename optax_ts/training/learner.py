@@ -30,6 +30,7 @@ class State(NamedTuple):
     step: jax.Array
     losses: jax.Array  # One for each step of the current round,
     accuracies: jax.Array  # and likewise, for a classifier.
+    watched: Any = None  # The watcher's state. Nothing else depends on it, and it is not saved.
 
 
 class Learner:
@@ -48,6 +49,7 @@ class Learner:
         length: The length of the run.
         round_steps: The steps in a round. The last one may be shorter.
         sharding: How to split a batch over several devices, if at all. Set it before any tracing.
+        watcher: Likewise, a link that is shown every gradient, if any.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class Learner:
     ) -> None:
         self.task, self.size = task, data.size(task.train)
         self.sharding: jax.NamedSharding | None = None
+        self.watcher: optax.GradientTransformation | None = None
         self.batch_size = batch_size or min(_DEFAULT_BATCH_SIZE, self.size or _DEFAULT_BATCH_SIZE)
         if self.size and self.batch_size > self.size:
             raise UserError(
@@ -104,7 +107,8 @@ class Learner:
         state = optimizer.init(params)
         if isinstance(state, optax.LookaheadState):
             raise UserError("optax.lookahead needs two sets of weights, and training keeps one.")
-        return State(params, others, state, key, jnp.int32(0), losses, accuracies)
+        watched = self.watcher and self.watcher.init(params)
+        return State(params, others, state, key, jnp.int32(0), losses, accuracies, watched)
 
     def shuffle(self, key: jax.Array, step: jax.Array) -> jax.Array | None:
         """Returns the examples of the round that `step` lies in, one row for each step."""
@@ -143,17 +147,24 @@ class Learner:
         losses, hits, returned = self._judge(model, batch, key, train=True)
         return losses.mean(), (hits.mean(), self.form.others_after(model, others, returned))
 
-    def step(
-        self, optimizer: optax.GradientTransformation, state: State, source: Any, order: Any
-    ) -> State:
-        """Takes one step, on the row of `order` that the state has reached."""
-        row = state.step % self.round_steps
+    def mere_loss(self, params: Any, others: Any, batch: Any, key: jax.Array) -> jax.Array:
+        """`loss`, without the rest."""
+        return self.loss(params, others, batch, key)[0]
+
+    def draw(self, state: State, source: Any, order: Any) -> tuple[Any, jax.Array]:
+        """Returns the next step's batch, from its row of `order`, and the key for its loss."""
         augment, key, sample = (
             _stream(state.key, n, state.step) for n in (_AUGMENT, _LOSS, _SAMPLE)
         )
-        batch = self.batch(source, None if order is None else order[row], sample)
-        if self.task.augment:
-            batch = data.augmented(augment, batch)
+        rows = None if order is None else order[state.step % self.round_steps]
+        batch = self.batch(source, rows, sample)
+        return data.augmented(augment, batch) if self.task.augment else batch, key
+
+    def step(
+        self, optimizer: optax.GradientTransformation, state: State, source: Any, order: Any
+    ) -> State:
+        """Takes one step."""
+        row, (batch, key) = state.step % self.round_steps, self.draw(state, source, order)
         (loss, (accuracy, others)), grads = jax.value_and_grad(self.loss, has_aux=True)(
             state.params, state.others, batch, key
         )
@@ -164,7 +175,7 @@ class Learner:
             state.params,
             value=loss,
             grad=grads,
-            value_fn=lambda params: self.loss(params, state.others, batch, key)[0],
+            value_fn=lambda params: self.mere_loss(params, state.others, batch, key),
         )
         return state._replace(
             params=optax.apply_updates(state.params, updates),
@@ -173,6 +184,7 @@ class Learner:
             step=state.step + 1,
             losses=state.losses.at[row].set(loss.astype(state.losses.dtype)),
             accuracies=state.accuracies.at[row].set(accuracy),
+            watched=self.watcher and self.watcher.update(grads, state.watched)[1],
         )
 
     def score(self, params: Any, others: Any, source: Any) -> dict[str, jax.Array]:

@@ -73,14 +73,15 @@ def linear(make: Factory) -> Factory:
     """Puts an optimizer under a rate that warms up for 5% of the run, then falls to 0 in a line."""
 
     def build(rate: ArrayLike, run: RunLength, **numbers: ArrayLike) -> Any:
-        steps, warm = run.total_steps, _WARM_UP * run.total_steps
-
-        def schedule(k: Any) -> Any:
-            return rate * jnp.clip(jnp.minimum((k + 1) / warm, (steps - k) / (steps - warm)), 0, 1)
-
-        return make(schedule, **numbers)
+        return make(lambda k: rate * linear_share(k, run.total_steps), **numbers)
 
     return build
+
+
+def linear_share(step: Any, total: Any) -> jax.Array:
+    """Returns the share of the highest rate that `linear` gives to a step."""
+    warm = _WARM_UP * total
+    return jnp.clip(jnp.minimum((step + 1) / warm, (total - step) / (total - warm)), 0, 1)
 
 
 def halving(make: Factory) -> Factory:

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from optax_ts import _leaves
-from optax_ts.training import catalogue, checkpoints, data, folder, frameworks, models
+from optax_ts.training import catalogue, checkpoints, data, diagnosing, folder, frameworks, models
 from optax_ts.training.checks import check
 from optax_ts.training.errors import UserError
 from optax_ts.training.learner import State
@@ -65,7 +65,14 @@ def write_final(run: Path, state: State, history: list[Metrics], summary: Metric
     folder.write(run / "weights.safetensors", content)
     task = f"{summary['model']} on {summary['dataset']}, " if summary["model"] else ""
     folder.write_figure(run / "curves.png", _curves(history, task + (summary["optimizer"] or "")))
+    write_diagnosis(run, history)
     folder.write_json(run / "summary.json", summary)
+
+
+def write_diagnosis(run: Path, history: list[Metrics]) -> None:
+    """Plots what `diagnose` has added to the metrics, if anything."""
+    if figure := diagnosing.picture(history):
+        folder.write_figure(run / "diagnosis.png", figure)
 
 
 def _curves(history: list[Metrics], title: str) -> Any:

@@ -40,7 +40,8 @@ def open_folder(plan: Plan, held: contextlib.ExitStack) -> Found:
 
     places = {"data": config.data, "data_dir": config.data_dir}
     extra = {name: place and str(place.absolute()) for name, place in places.items()}
-    extra |= {x: getattr(config, x) for x in ("devices", "checkpoint_seconds", "tensorboard")}
+    kept = "devices", "checkpoint_seconds", "tensorboard", "diagnose"
+    extra |= {name: getattr(config, name) for name in kept}
     hashes, resume = plan.fingerprints(), config.resume
     claim = folder.claim(out, "train", settings, resume=resume, fingerprints=hashes, extra=extra)
     if not held.enter_context(claim):

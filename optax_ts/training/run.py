@@ -13,10 +13,10 @@ from rich.progress import Progress
 
 from optax_ts.training import (
     auto_rate,
-    catalogue,
     checkpoints,
     cluster,
     data,
+    diagnosing,
     folder,
     interrupts,
     plan,
@@ -24,8 +24,9 @@ from optax_ts.training import (
     resuming,
 )
 from optax_ts.training.config import TrainConfig
-from optax_ts.training.engine import Loop
+from optax_ts.training.engine import Loop, Setting
 from optax_ts.training.errors import Stopped, UserError
+from optax_ts.training.learner import State
 from optax_ts.training.memory import within_memory
 from optax_ts.training.results import Metrics
 from optax_ts.training.task import Task
@@ -34,6 +35,7 @@ __all__ = ["Task", "train"]
 
 # Several processes must wait for their devices to agree on stopping, so they ask only this often.
 _STEPS_BETWEEN_VOTES = 16
+_MOST_REPEATED_SECONDS = 60
 
 
 class Diverged(UserError):
@@ -83,9 +85,9 @@ class _Run:
     """A run under way. Making one compiles its step and settles its rate."""
 
     def __init__(self, planned: plan.Plan, found: resuming.Found, console: Console) -> None:
-        self.config, self.settings, program, self.test, self.images = planned
-        self.out, self.console, engine = Path(found.out), console, program.engine
-        self.learner, seed, settings = engine.learner, self.config.seed, self.settings
+        self.config, self.settings, self.program, self.test, self.images, _ = self.plan = planned
+        self.out, self.console, engine = Path(found.out), console, self.program.engine
+        self.learner, settings = engine.learner, self.settings
         precision = f", {settings['precision']}" if settings["model"] else ""
         console.print(
             f"Compiling {settings['model'] or 'the model'} ({self.learner.weight_count:,} weights"
@@ -93,21 +95,15 @@ class _Run:
         )
         progress = found.progress or {}
         self.rate: Any = progress.get("learning_rate", settings["learning_rate"])
-        if found.arrays is not None:
-            state = engine.place(checkpoints.from_arrays(found.arrays, program.blank))
-        else:
-            variables = self.learner.variables(seed)
-            if found.weights is not None:
-                variables = results.variables_from(found.weights, variables)
-            state = program.start(self._setting(), [seed], [variables])
-        total = self.learner.length.total_steps
-        self.loop = Loop(program, state, total, progress.get("epoch_seconds", 0.0))
+        self.first_weights, total = found.weights, self.learner.length.total_steps
+        if self.rate == "auto":
+            self.rate = auto_rate.choose(self.program, self._first_state, planned.usual_rate or 0)
+        state = self._restored(found.arrays)
+        self.loop = Loop(self.program, state, total, progress.get("epoch_seconds", 0.0))
+        self.examiner, self.onset = diagnosing.Examiner(self.program), diagnosing.Onset()
         cluster.wait_for_all()
         self.history: list[Metrics] = progress.get("history", [])
         self.saved_at, self.saved_step = -math.inf, self.loop.step
-        coefficients = catalogue.OPTIMIZERS[self.config.optimizer].coefficients
-        if self.rate == "auto" and coefficients:
-            self.rate = auto_rate.suggest(self.loop, engine, coefficients)
         on = f" on {settings['dataset']}" if settings["dataset"] else ""
         at = f", at a rate of {self.rate:.3g}" if self.rate else ""
         console.print(f"{settings['optimizer'] or 'Your optimizer'}{on}{at}")
@@ -115,8 +111,25 @@ class _Run:
             begin = "Resuming" if progress else f"{self.out} has no checkpoint. Starting"
             console.print(f"{begin} at step {self.loop.step}")
 
-    def _setting(self) -> list[dict[str, float]]:
-        return [{"learning_rate": self.rate if isinstance(self.rate, float) else 0}]
+    def _setting(self) -> list[Setting]:
+        setting = {"learning_rate": self.rate or 0}
+        if self.settings["learning_rate"] == "auto":
+            setting["steps"] = self.learner.length.total_steps
+        return [setting]
+
+    def _first_state(self, setting: Setting) -> State:
+        variables = self.learner.variables(self.config.seed)
+        if self.first_weights is not None:
+            variables = results.variables_from(self.first_weights, variables)
+        return self.program.start([setting], [self.config.seed], [variables])
+
+    def _restored(self, arrays: dict[str, Any] | None) -> State:
+        """Returns the state of a checkpoint, or the first one if there is none."""
+        if arrays is None:
+            return self._first_state(self._setting()[0])
+        state = checkpoints.from_arrays(arrays, self.program.blank._replace(watched=None))
+        watched = self.learner.watcher and self.learner.watcher.init(state.params)
+        return self.program.engine.place(state._replace(watched=watched))
 
     def take_rounds(self, listeners: list[Callable[[Metrics], object]]) -> None:
         """Trains to the end, unless it diverges or is asked to stop."""
@@ -132,6 +145,7 @@ class _Run:
                         voted = step
                         if cluster.anyone(asked_to_stop.is_set()):
                             break
+                self.onset.see(loop.losses[0], loop.step, self.history)
                 if failure := loop.failures()[0]:
                     raise self._diverged(f"training loss is {failure[1]} at step {failure[0]}")
                 if loop.at_end_of_round:
@@ -168,21 +182,39 @@ class _Run:
         self.console.print(f"{_outcome(last).capitalize()}{pace}. Results are in {self.out}")
         guessing = 0.99 * math.log(len(self.images["classes"])) if self.images else math.inf
         if last["train_loss"] > guessing and last["step"] >= 100:
-            self.console.print("The network has learned nothing. Try another learning rate.")
+            blew_up = self.onset.last_good is not None
+            advice = self._advice() if blew_up else "Try another learning rate."
+            self.console.print(f"The network has learned nothing. {advice}")
         return summary
 
     def _diverged(self, symptom: str) -> Diverged:
-        than = f" than {self.rate:.3g}" if self.rate else ""
+        cluster.from_leader(lambda: results.write_diagnosis(self.out, self.history))
         kept = f" The checkpoint of step {self.saved_step} is kept in {self.out}."
-        return Diverged(
-            f"The {symptom}. Start a new run with a lower `learning_rate`{than}."
-            + (kept if self.saved_step else "")
-        )
+        return Diverged(f"The {symptom}. {self._advice()}" + (kept if self.saved_step else ""))
+
+    def _advice(self) -> str:
+        """Repeats the run up to its last good step, and prints a diagnosis of that."""
+        step = self.loop.step - 1 if self.onset.last_good is None else self.onset.last_good
+        self.console.print(f"Going back to the last good step, which is step {step + 1}")
+        del self.loop  # Its memory is needed.
+        # If the checkpoint came too late, a run that went wrong early is repeated from its start.
+        seconds = sum(row["train_seconds"] for row in self.history if row["step"] <= step)
+        knows_start = self.first_weights is not None or not self.config.start_from
+        afresh = self.saved_step > step and seconds < _MOST_REPEATED_SECONDS and knows_start
+        saved = cluster.from_leader(lambda: None if afresh else checkpoints.restore(self.out))
+        loop = Loop(self.program, self._restored(saved and saved[0]), step)
+        loop.unscored(self._setting())
+        given = self._setting()[0], self.plan.warmth(loop.step), self.plan.usual_rate
+        text, advice = self.examiner.explain(loop.state, *given)
+        self.console.print(text)
+        return advice
 
     def _end_round(self) -> None:
         (metrics,) = self.loop.end_round(self.test)
         if not math.isfinite(metrics["test_loss"]):
             raise self._diverged(f"test loss is {metrics['test_loss']} after step {self.loop.step}")
+        if self.config.diagnose:
+            metrics |= self.examiner.figures(self.loop.state, self._setting()[0], self.loop.step)
         self.history.append({k: v if math.isfinite(v) else None for k, v in metrics.items()})
         cluster.from_leader(self._record_round)
         epochs = self.settings["epochs"]
@@ -190,6 +222,7 @@ class _Run:
         self.console.print(
             f"{unit} {metrics[unit]:>{len(str(total))}}/{total}  "
             f"train loss {metrics['train_loss']:#.4g}  {_outcome(metrics)}"
+            + (f"  ratio {metrics['stability_ratio']:.2f}" if "stability_ratio" in metrics else "")
         )
 
     def _record_round(self) -> None:
@@ -204,7 +237,8 @@ class _Run:
             "history": self.history,
             "epoch_seconds": self.loop.seconds,
         }
-        content = checkpoints.Checkpoint(checkpoints.to_arrays(self.loop.state), progress)
+        arrays = checkpoints.to_arrays(self.loop.state._replace(watched=None))
+        content = checkpoints.Checkpoint(arrays, progress)
         checkpoints.save(self.out, self.loop.step, content)
         self.saved_at, self.saved_step = time.monotonic(), self.loop.step
 

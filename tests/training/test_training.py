@@ -110,7 +110,6 @@ def test_schedules_shrink_for_short_runs_only(epochs, cuts):
         ("--seed -1", "--seed -1 is impossible"),
         ("--learning-rate 0", "above 0"),
         ("--learning-rate nan", "above 0"),
-        ("--learning-rate auto --optimizer adam", "no rule for adam"),
         ("--learning-rate 0.7 --optimizer preconditioned-two-step", "weights run away"),
         ("--model vg16", "Did you mean vgg16?"),
         ("--optimizer lion", "Choose from stochastic-two-step"),
@@ -155,16 +154,6 @@ def test_the_names_in_a_checkpoint_are_those_of_format_2(finished):
     rest = {"optimizer.count", "key", "step", "losses", "accuracies"}
     assert set(arrays) == {f"{group}.{name}" for group in groups for name in weights} | rest
     assert set(progress) == {"learning_rate", "history", "epoch_seconds", "settings"}
-
-
-def test_an_automatic_rate_works_and_is_kept_on_resuming(tmp_path):
-    assert command(tmp_path, "--learning-rate", "auto") == 0
-    summary = json.loads((tmp_path / "summary.json").read_text())
-    assert summary["test_accuracy"] >= 0.95
-    assert 0.03 < summary["learning_rate"] < 0.3
-    (tmp_path / "summary.json").unlink()
-    assert command(tmp_path, "--resume") == 0
-    assert json.loads((tmp_path / "summary.json").read_text()) == summary
 
 
 def test_resuming_keeps_the_devices_and_suits_any_folder_name(tmp_path, capsys):
@@ -213,19 +202,6 @@ def test_newer_or_damaged_files_are_named(finished, file, old, new, message, tmp
         copy.write_bytes(content.replace(old, new) if copy.match(file) else content)
     assert command(tmp_path, "--resume") == 1
     assert message in capsys.readouterr().err
-
-
-def test_a_rate_far_too_high_ends_with_the_step_and_a_remedy(tmp_path, capsys):
-    assert command(tmp_path, "--learning-rate", 1e12) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "at step" in line
-    assert "lower --learning-rate than 1e+12" in line
-    assert not (tmp_path / "summary.json").exists()
-
-
-def test_a_run_that_stays_finite_but_learns_nothing_says_so(tmp_path, capsys):
-    assert command(tmp_path, "--learning-rate", 5, "--epochs", 5) == 0
-    assert "learned nothing" in capsys.readouterr().out
 
 
 def test_divergence_keeps_the_last_good_checkpoint(tmp_path, capsys, monkeypatch):

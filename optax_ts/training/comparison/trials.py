@@ -136,8 +136,7 @@ class Runner:
         scored = [self.validation, *([test] if callable(test) else [])]
         firsts = (self.first(name, seed) for name in self.contenders)
         return {
-            t.optimizer: self.program(t).fingerprint(self._setting(t), seed, *scored)
-            for t in firsts
+            t.optimizer: self.program(t).fingerprint(self.setting(t), seed, *scored) for t in firsts
         }
 
     def keep_in(self, out: Path, *, replay: bool) -> None:
@@ -174,7 +173,7 @@ class Runner:
 
     def program(self, trial: Trial) -> Program:
         """Returns a trial's program, with as little of its setting compiled in as will trace."""
-        name, setting = trial.optimizer, self._setting(trial)
+        name, setting = trial.optimizer, self.setting(trial)
         least = () if self._length.epochs == 1 else ("steps",)
         singles = [(*least, key) for key in ("steps", *trial.numbers) if key not in least]
         attempts = [least, *singles, tuple(setting)]
@@ -205,17 +204,18 @@ class Runner:
         free = {key: value for key, value in setting.items() if key not in fixed}
         return Program(self._engine, optimizer_at, free, seed)
 
-    def _setting(self, trial: Trial) -> Setting:
+    def setting(self, trial: Trial) -> Setting:
+        """Returns the numbers that a trial gives to its program."""
         rate = {} if trial.rate is None else {"learning_rate": trial.rate}
         return {**rate, **trial.numbers, "steps": trial.steps or self._length.total_steps}
 
     def _shares(self, one: Trial, other: Trial) -> bool:
         """Says whether two trials can run at once."""
-        left, right = self._setting(one), self._setting(other)
+        left, right = self.setting(one), self.setting(other)
         return all(left[key] == right[key] for key in ("steps", *self._compiled_in[one.optimizer]))
 
     def _run(self, trials: list[Trial], program: Program, test: Any) -> list[Trial]:
-        settings, seeds = [self._setting(t) for t in trials], [t.seed for t in trials]
+        settings, seeds = [self.setting(t) for t in trials], [t.seed for t in trials]
         state = program.start(settings, seeds)
         if self._paused and [t.key for t in self._paused_trials()] == [t.key for t in trials]:
             trials, state = self._paused_trials(), self._unpaused(self._paused.arrays, state)
@@ -239,13 +239,13 @@ class Runner:
         return trials
 
     def _round(self, loop: Loop, trials: list[Trial]) -> list[Trial]:
-        for _ in loop.steps([self._setting(trial) for trial in trials]):
+        for _ in loop.steps([self.setting(trial) for trial in trials]):
             pass
         return list(map(Trial.extended, trials, loop.end_round(self.validation)))
 
     def _replay(self, stored: Trial, out: Path) -> None:
         fresh = Trial(*stored[:3], numbers=stored.numbers, steps=stored.steps)
-        program, setting = self.program(fresh), self._setting(fresh)
+        program, setting = self.program(fresh), self.setting(fresh)
         loop = Loop(program, program.start([setting], [fresh.seed]), setting["steps"])
         rounds = len(stored.train_loss)
         while (

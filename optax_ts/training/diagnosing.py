@@ -1,0 +1,171 @@
+"""`stability.diagnose` on the states of a run: as it goes, and after it has diverged."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from optax_ts import _leaves, stability
+from optax_ts.training import cluster
+from optax_ts.training.engine import Program, Setting
+from optax_ts.training.learner import State
+
+# A product costs about three steps, so a run is diagnosed with few products, and not too often.
+_FIRST_PRODUCTS, _LATER_PRODUCTS = 12, 8
+_STEPS_BETWEEN, _FEWEST_POINTS = 350, 4
+_PLOTTED_LEAVES = 5
+# A loss has blown up once it is above the run's first by this many times that one's size.
+_BLOW_UP = 5
+
+
+def _init(optimizer_at: Any, setting: Setting, params: Any) -> Any:
+    return optimizer_at(setting).init(params)
+
+
+def _update(optimizer_at: Any, setting: Setting, *arguments: Any, **extra_args: Any) -> Any:
+    return optax.with_extra_args_support(optimizer_at(setting)).update(*arguments, **extra_args)
+
+
+class Examiner:
+    """Diagnoses the states of one program, with one compilation."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._engine, self._learner = program, program.engine, program.engine.learner
+        self._previous: stability.Diagnosis | None = None
+        self._batch: Any = None
+
+    def report(
+        self, state: State, setting: Setting, batch: Any, **options: Any
+    ) -> stability.Diagnosis:
+        """Takes a batch from `Engine.next_batch`. One process can call it alone."""
+        params, others, own = cluster.local((state.params, state.others, state.optimizer))
+        # As a pytree, so that its setting is traced, and another needs no compilation.
+        given = self._program.optimizer_at, self._program.lay([setting])
+        optimizer = optax.GradientTransformationExtraArgs(
+            jax.tree_util.Partial(_init, *given), jax.tree_util.Partial(_update, *given)
+        )
+        loss = self._learner.mere_loss
+        return stability.diagnose(loss, params, optimizer, own, others, *batch, **options)
+
+    def figures(self, state: State, setting: Setting, step: int) -> dict[str, float]:
+        """Returns the reflection coefficients after a round, and after some rounds the ratio."""
+        found = _leaves.named(jax.device_get(cluster.local(state.watched.reflection)))
+        figures = {f"reflection_{name}": round(float(x), 3) for name, x in found.items()}
+        total = self._learner.length.total_steps
+        points = max(total // _STEPS_BETWEEN, _FEWEST_POINTS)
+        before = (step - 1) // self._learner.round_steps * self._learner.round_steps
+        # The rate may be 0 after the last step, so that is left out.
+        if step == total or step * points // total == before * points // total:
+            return figures
+        self._batch = self._batch or self._engine.next_batch(state)  # So that a change is real.
+
+        def measure() -> dict[str, float]:
+            products = _LATER_PRODUCTS if self._previous else _FIRST_PRODUCTS
+            options: Any = {"max_products": products, "previous": self._previous}
+            report = self._previous = self.report(state, setting, self._batch, **options)
+            if report.overshoot is not None:
+                return {"stability_overshoot": report.overshoot}
+            return {"stability_ratio": report.ratio} if math.isfinite(report.ratio) else {}
+
+        return cluster.from_leader(measure) | figures
+
+    def explain(
+        self, state: State, setting: Setting, share: float, usual_rate: float | None
+    ) -> tuple[str, str]:
+        """Returns the report on a run's last good state, and advice in one line.
+
+        Args:
+            state: That state.
+            setting: The run's. Its rate is 0 if the optimizer has its own.
+            share: The share of that rate that a warm-up had reached.
+            usual_rate: The optimizer's default.
+        """
+        batch, rate = self._engine.next_batch(state), setting["learning_rate"]
+
+        def texts() -> tuple[str, str]:
+            try:
+                report = self.report(state, setting, batch, learning_rate=share * rate or None)
+            except Exception as error:  # It must not hide that the run diverged.
+                return f"It cannot be diagnosed: {error}", "Try a lower learning rate."
+            return str(report), _advice(report, rate, usual_rate)
+
+        return cluster.from_leader(texts)
+
+
+def _advice(report: stability.Diagnosis, rate: float, usual_rate: float | None) -> str:
+    layer = next(iter(report.layers), "") or "the weights"
+    found = f"At the last good step, the curvature was highest in {layer}."
+    if report.not_finite or math.isinf(report.ratio):
+        found = str(report).splitlines()[0]
+    elif report.ratio > 0:
+        found = f"At the last good step, {layer} was at {report.ratio:.3g} times its limit."
+    if math.isinf(report.ratio) or (report.not_finite and report.not_finite[0] == "the data"):
+        return found
+    if not rate:
+        return f"{found} Start a new run at {1 / np.nanmax([3, 2 * report.ratio]):.2g} of the rate."
+    lower = usual_rate if usual_rate and usual_rate < rate / 2 else rate / 3
+    lower = min(lower, (report.edge_rate or math.inf) / 2)
+    return f"{found} Start a new run at a learning rate of {lower:.2g}."
+
+
+class Onset:
+    """Remembers where a blow-up began, from which the run has not recovered.
+
+    Attributes:
+        last_good: The number of steps taken when the loss had not yet doubled, or None.
+    """
+
+    def __init__(self) -> None:
+        self.last_good: int | None = None
+        self._first: float | None = None
+
+    def see(self, losses: np.ndarray, step: int, history: list[dict[str, Any]]) -> None:
+        """Takes the losses up to `step` of a round that is not yet in the history."""
+        if not losses.size:
+            return
+        if self._first is None:
+            self._first = history[0]["train_loss"] if history else float(losses[0])
+        first, usual = self._first, history[-1]["train_loss"] if history else self._first
+        blown = np.flatnonzero(~(losses <= first + _BLOW_UP * abs(first)))
+        if blown.size and self.last_good is None:
+            good = np.flatnonzero(losses[: blown[0]] <= usual + abs(usual))
+            self.last_good = step - len(losses) + int(max(good, default=0))
+        elif not blown.size and losses.mean() < first - abs(first) / 10:
+            self.last_good = None
+
+
+def picture(history: list[dict[str, Any]]) -> Any:
+    """Returns a figure of what `Examiner.figures` has added to the metrics, if anything."""
+    series: dict[str, list[tuple[int, float]]] = {}
+    for row in history:
+        for name, value in row.items():
+            if name.startswith(("stability_", "reflection_")) and value is not None:
+                series.setdefault(name, []).append((row["step"], value))
+    if not series:
+        return None
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    left, right = figure.subplots(1, 2, sharex=True)
+    labels = {
+        "stability_ratio": "the sharpest step over its limit",
+        "stability_overshoot": "the step over the longest that lowers the loss",
+    }
+    left.axhline(1, color="black", linewidth=1, label="the edge")
+    for name, label in labels.items():
+        if points := series.pop(name, None):
+            left.plot(*zip(*points, strict=True), ".-", label=label)
+    by_bounce = sorted(series, key=lambda name: min(value for _, value in series[name]))
+    for place, name in enumerate(by_bounce):
+        # A dollar sign would start a formula, and a leading underscore would hide the label.
+        label = " " + name.removeprefix("reflection_").replace("$", r"\$")
+        style = {"label": label} if place < _PLOTTED_LEAVES else {"color": "0.8", "zorder": 1}
+        right.plot(*zip(*series[name], strict=True), ".-", **style)
+    left.set(xlabel="step", ylabel="ratio", ylim=(0, None))
+    right.set(xlabel="step", ylabel="reflection coefficient; -1 is bouncing", ylim=(-1.05, 1.05))
+    for axes in left, right:
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="small")
+    return figure
