@@ -45,8 +45,11 @@ class _Module(NamedTuple):
     others: Any
 
 
-def split(model: Any) -> tuple[Any, Any]:
-    """Returns the trained weights and the rest, each with None where the other has something."""
+def split(model: Any, wrt: Any = None) -> tuple[Any, Any]:
+    """Returns the trained weights and the rest, each with None where the other has something.
+
+    `wrt` is the filter of an `nnx.Optimizer`.
+    """
     structure: Any
     nodes, structure = jax.tree.flatten_with_path(model, is_leaf=_is_whole)
     linen, types = is_linen(model), weight_types(model)
@@ -56,7 +59,7 @@ def split(model: Any) -> tuple[Any, Any]:
     def parts(path: Any, node: Any) -> tuple[Any, Any]:
         if is_a(node, "flax.nnx", "Module"):
             nnx = sys.modules["flax.nnx"]
-            graph, weights, others = nnx.split(node, nnx.Param, ...)
+            graph, weights, others = nnx.split(node, nnx.Param if wrt is None else wrt, ...)
             return weights, _Module(graph, others)
         arrays = jax.tree.leaves(node) if is_a(node, "flax.nnx", variable) else [node]
         trained = not (linen and path[0].key in UNTRAINED) and all(
@@ -67,6 +70,21 @@ def split(model: Any) -> tuple[Any, Any]:
 
     pairs = [parts(*node) for node in nodes]
     return structure.unflatten(x for x, _ in pairs), structure.unflatten(x for _, x in pairs)
+
+
+def as_optimized(model: Any, weights: Any, state: Any) -> Any:
+    """Returns the part of `split`'s weights that an optimizer with this state was given."""
+    if isinstance(model, tuple) and len(model) == 2 and is_a(model[1], "equinox.nn", "State"):
+        return weights[0]
+    if not is_linen(model) or len(jax.tree.leaves(weights)) > len(
+        jax.tree.leaves(weights["params"])
+    ):
+        return weights
+    held = [path for path, x in jax.tree.leaves_with_path(state) if np.ndim(x)]
+    whole = (
+        any(jax.tree_util.DictKey("params") in path for path in held) if held else len(model) == 1
+    )
+    return weights if whole else weights["params"]
 
 
 def merge(weights: Any, rest: Any) -> Any:

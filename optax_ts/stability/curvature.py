@@ -26,8 +26,8 @@ def sharpness(
     the same `loss_fn` and shapes. The estimate approaches the eigenvalue from below.
 
     Args:
-        loss_fn: Any function that `jax.grad` can differentiate. If JAX cannot differentiate its
-            gradient, differences stand in; if it cannot be compiled, it runs as it is.
+        loss_fn: Any pure function that `jax.grad` can differentiate. If JAX cannot differentiate
+            its gradient, differences stand in; if it cannot be compiled, it runs as it is.
         params: Any pytree, or a model of NNX, Linen or Equinox. Its floating and complex leaves are
             the weights, but for those that the framework does not train, such as batch statistics.
         *args: Further arguments of `loss_fn`, such as a batch. Arrays and floats are traced.

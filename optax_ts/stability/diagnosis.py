@@ -1,13 +1,14 @@
 """Where any optimizer stands against its limit of stability, at one point of a run."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from optax_ts import _leaves, _scalars
+from optax_ts import _leaves, _scalars, _trained
 from optax_ts.stability import curvature, probing, programs
 from optax_ts.stability.findings import Diagnosis
 from optax_ts.stability.objective import NotFinite, Objective
@@ -37,8 +38,8 @@ def diagnose(
     Args:
         loss: `loss(params, *args)`, a real scalar, as for `sharpness`.
         params: The weights, or a whole model of NNX, Linen or Equinox.
-        optimizer: Any Optax gradient transformation.
-        state: Its state, before the update in question.
+        optimizer: Any Optax gradient transformation, or an `nnx.Optimizer`.
+        state: Its state before the update in question, which for the latter is its `opt_state`.
         *args: Further arguments of `loss`, such as a batch.
         learning_rate: The present rate, in whose units to give `edge_rate`. It is not needed for
             the relatives of momentum, or under `optax.inject_hyperparams`.
@@ -61,16 +62,20 @@ def diagnose(
     """
     if not max_products >= 6:
         raise ValueError(f"max_products is {max_products}. Allow at least 6.")
+    wrt = None
+    if _trained.is_a(optimizer, "flax.nnx", "Optimizer"):
+        optimizer, wrt = optimizer.tx, optimizer.wrt
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ValueError(f"optimizer is {optimizer!r}. Pass a built one, such as optax.adam(1e-3).")
     if learning_rate is not None:
         _scalars.check_nonnegative(learning_rate=learning_rate)
-    objective = Objective(loss, params, args)
+    objective = Objective(loss, params, args, wrt)
     value, grad = objective.value_and_grad()
     if broken := _first_fault(objective, state, value, grad):
         return broken
     with np.errstate(all="ignore"):  # A probe's 0 / 0 is masked, or counts against the theory.
-        response = probing.probe(objective, optimizer, state, value, grad)
+        seen = _trained.as_optimized(params, objective.weights, state)
+        response = probing.probe(objective, optimizer, seen, state, value, grad)
         if not np.isfinite(response.step).all():
             return _fault(objective, "the next update", ~np.isfinite(response.step))
         start = None if previous is None else previous.direction
@@ -79,7 +84,7 @@ def diagnose(
         try:
             if response.polynomial is None:
                 return _without_theory(objective, response, grad, max_products - 2, start)
-            rate = _rate(response, state) if learning_rate is None else float(learning_rate)
+            rate = _rate(response) if learning_rate is None else float(learning_rate)
             return _by_theory(objective, response, rate, max_products - 1, start)
         except NotFinite as error:
             return _fault(objective, "the curvature", ~np.isfinite(error.product))
@@ -91,22 +96,25 @@ def _first_fault(objective: Objective, state: Any, value: float, grad: np.ndarra
     finite = math.isfinite(value) and np.isfinite(grad).all()
     if (bad := np.isnan(weights) if finite else ~np.isfinite(weights)).any():
         return _fault(objective, "the weights", bad)
-    for place, tree in (
-        ("the optimizer's state", state),
-        ("the data", () if finite else objective.loss.args),
-    ):
-        names = [
-            _leaves.name(path)
-            for path, leaf in _leaves.with_paths(tree)
-            if isinstance(leaf, jax.Array | np.ndarray)
-            and jax.dtypes.issubdtype(leaf.dtype, np.inexact)
-            and (np.isnan(x := np.asarray(leaf)).any() or (x.ndim and np.isinf(x).all()))
-        ]
-        if names:
-            return Diagnosis(not_finite=(place, tuple(names)))
+    names = [
+        _leaves.name(path)
+        for path, x in _float_arrays(state)
+        if np.isnan(x).any() or (x.ndim and np.isinf(x).all())
+    ]
+    if names:
+        return Diagnosis(not_finite=("the optimizer's state", tuple(names)))
+    data = () if finite else _float_arrays(objective.loss.args)
+    if any((np.isnan(x) | (x == np.inf)).any() for _, x in data):
+        return Diagnosis(not_finite=("the data", ()))
     if not np.isfinite(grad).all():
         return _fault(objective, "the gradient", ~np.isfinite(grad))
     return None if finite else Diagnosis(not_finite=("the loss", ()))
+
+
+def _float_arrays(tree: Any) -> Iterator[tuple[Any, np.ndarray]]:
+    for path, leaf in _leaves.with_paths(tree):
+        if isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.inexact):
+            yield path, np.asarray(leaf)
 
 
 def _fault(objective: Objective, place: str, bad: np.ndarray) -> Diagnosis:
@@ -139,15 +147,18 @@ def _by_theory(
     swing = np.where(lagging, -damping.slope / damping.offset, 0)
     swings = swing * (1 - decay) > np.maximum(flip, 0)
     root, decay = np.sqrt(np.where(swings, swing, flip)), np.where(swings, 0, decay)
-    ratio, direction = curvature.top_eigenpair(
+    unclipped, direction = curvature.top_eigenpair(
         lambda v: root * objective.product(root * v) + decay * v, objective, budget, start=start
     )
+    # An adaptive optimizer undoes steady clipping, so its limit is that of the clipped gradient.
+    ratio = unclipped * response.clipping if response.adaptive else unclipped
     return Diagnosis(
         ratio,
         edge_rate=rate / ratio if rate and ratio > 0 else None,
         condition="(10a)" if (direction**2)[swings].sum() > 0.5 else "(10b)",
         layers=_layers(objective, direction**2),
         clipping=response.clipping,
+        unclipped_ratio=unclipped,
         direction=direction,
     )
 
@@ -170,11 +181,10 @@ def _without_theory(
     )
 
 
-def _rate(response: probing.Response, state: Any) -> float | None:
+def _rate(response: probing.Response) -> float | None:
     """Returns the rate that the state names, or the one that all weights share, if there is one."""
-    named = [x for name, x in _leaves.named(state).items() if "hyperparams.learning_rate" in name]
-    if len(named) == 1 and not np.ndim(named[0]):
-        return float(named[0])
+    if response.named_rate is not None:
+        return response.named_rate
     live = response.polynomial.sigma0 != 0
     first, second, m = (x[live] for x in (*response.polynomial[4:], response.momentum))
     if response.adaptive or not np.allclose(first, first[0], rtol=1e-4, atol=0):

@@ -27,8 +27,9 @@ class Diagnosis:
         edge_rate: The rate at which `ratio` would be 1, if the present rate is known.
         condition: What sets the limit: the paper's "(10a)", "(10b)" or "(7c)", or "uphill".
         layers: The leaves that hold most of the sharp direction, each with its share.
-        clipping: The share of the present gradient that clipping lets through. `ratio` is for
-            gradients that are too small to be clipped.
+        clipping: The share of the present gradient that clipping lets through.
+        unclipped_ratio: The ratio for gradients that are too small to be clipped. It is `ratio`
+            too, unless the optimizer is an adaptive one, which makes up for steady clipping.
         obstacle: Why the theory does not apply, or "" if it does.
         sharpness: If it does not, the largest eigenvalue of the Hessian.
         overshoot: If it does not, the next step's length over that at which it would no longer
@@ -42,6 +43,7 @@ class Diagnosis:
     condition: str | None = None
     layers: dict[str, float] = dataclasses.field(default_factory=dict)
     clipping: float = 1.0
+    unclipped_ratio: float = math.nan
     obstacle: str = ""
     sharpness: float | None = None
     overshoot: float | None = None
@@ -53,7 +55,7 @@ class Diagnosis:
         """The verdict for the curvature at this point, or None if there can be none."""
         if self.not_finite or self.ratio >= 1:
             return False
-        return True if self.ratio < 1 - _DOUBT else None
+        return True if 0 < self.unclipped_ratio < 1 - _DOUBT else None
 
     def __str__(self) -> str:
         return "\n".join(self._sentences())
@@ -79,6 +81,8 @@ class Diagnosis:
             yield "The loss curves upwards in no direction here, so nothing limits the rate yet."
             return
         verdict = {True: "Stable here", None: "At the edge", False: "Past the edge"}[self.stable]
+        if self.stable is None and self.ratio < 1 - _DOUBT:
+            verdict = "Within the limit while gradients are clipped"
         yield f"{verdict}: the sharpest step is {self.ratio:.3g} times its limit."
         if 1 - _DOUBT <= self.ratio < _HOVERING:
             yield "A network trained on full batches often hovers here, and need not diverge."
@@ -87,12 +91,15 @@ class Diagnosis:
         yield f"Condition {self.condition} sets it: {_CONDITIONS[str(self.condition)]}."
         if self.clipping < 1:
             yield (
-                "Linear theory holds only for smaller gradients. The present one is clipped or "
-                f"normalised to {self.clipping:.2g} of its size."
+                f"The optimizer is not linear here: this gradient has {self.clipping:.2g} of the "
+                "effect of a small one, as when it is clipped or normalised. For small gradients "
+                f"the ratio is {self.unclipped_ratio:.3g}."
             )
 
     def _without_theory(self) -> Iterator[str]:
         yield f"Linear theory gives no verdict on this optimizer, because {self.obstacle}."
+        if self.sharpness is None:
+            return
         yield f"The largest curvature is {self.sharpness:.3g}."
         if self.overshoot is None:
             yield "The next step does not lower this loss."

@@ -30,7 +30,8 @@ class Loss(NamedTuple):
     args: tuple[Any, ...]
 
     def at(self, weights: Any) -> jax.Array:
-        return self.function(_trained.merge(weights, self.untrained), *self.args)
+        value = self.function(_trained.merge(weights, self.untrained), *self.args)
+        return value.reshape(()) if getattr(value, "size", 0) == 1 else value
 
 
 class Objective:
@@ -42,8 +43,10 @@ class Objective:
         sizes: The number of entries that each leaf has in a vector.
     """
 
-    def __init__(self, loss_fn: Callable[..., Any], params: Any, args: tuple[Any, ...]) -> None:
-        weights, untrained = _trained.split(params)
+    def __init__(
+        self, loss_fn: Callable[..., Any], params: Any, args: tuple[Any, ...], wrt: Any = None
+    ) -> None:
+        weights, untrained = _trained.split(params, wrt)
         self.weights, self.loss = jax.tree.map(jnp.asarray, weights), Loss(loss_fn, untrained, args)
         like = programs.shapes(self.weights)
         self.sizes, self.dtype = np.array(programs.sizes(like), int), programs.flat_type(like)
@@ -109,9 +112,10 @@ def _forward_over_reverse(loss: Loss, weights: Any, vector: jax.Array) -> tuple:
 def _by_differences(loss: Loss, weights: Any, vector: jax.Array) -> tuple:
     """For a gradient that has no derivative in JAX, as when a callback computes it."""
     gradient, leaves = _gradient(loss, weights), jax.tree.leaves(weights)
-    length = max(float(jnp.finfo(x.dtype).eps) for x in leaves) ** (1 / 3)
-    flat = jnp.abs(programs.ravel(weights, vector.dtype))
-    length *= jnp.max(flat, initial=1, where=jnp.isfinite(flat))
-    scale = length / jnp.maximum(jnp.linalg.norm(vector), 1e-18)
+    share = max(float(jnp.finfo(x.dtype).eps) for x in leaves) ** (1 / 3)
+    # No leaf moves by more than that share of its size.
+    sizes = [jnp.mean(jnp.abs(x), where=jnp.isfinite(x)) for x in leaves]
+    units = jnp.repeat(jnp.fmax(jnp.array(sizes), 0.01), np.array(programs.sizes(leaves)))
+    scale = share / jnp.maximum(jnp.abs(vector / units).max(), 1e-18).astype(vector.dtype)
     (grad, value), (ahead, _), (behind, _) = (gradient(s * scale * vector) for s in (0, 1, -1))
     return value, grad, (ahead - behind) / (2 * scale)

@@ -47,6 +47,7 @@ class Response(NamedTuple):
         obstacle: If it has none, why not, as a clause.
         clipping: The present gradient's effect over what the polynomial gives it, up to 1.
         adaptive: Whether the preconditioner depends on the gradients.
+        named_rate: The next update's rate, if `optax.inject_hyperparams` names one.
     """
 
     step: np.ndarray
@@ -55,6 +56,7 @@ class Response(NamedTuple):
     obstacle: str = ""
     clipping: float = 1.0
     adaptive: bool = False
+    named_rate: float | None = None
 
 
 class _Result(NamedTuple):
@@ -68,11 +70,12 @@ class _Result(NamedTuple):
 
 
 def probe(
-    objective: Objective, optimizer: Any, state: Any, value: float, grad: np.ndarray
+    objective: Objective, optimizer: Any, seen: Any, state: Any, value: float, grad: np.ndarray
 ) -> Response:
-    """Finds the polynomial of the update that `state` is about to make."""
-    update = _Update(objective, optimizer, state, value)
+    """Finds the polynomial of the next update. `seen` is the weights as the optimizer has them."""
+    update = _Update(objective, optimizer, seen, state, value)
     weights = programs.ravel(objective.weights, grad.dtype, np)
+    grad = np.where(grad == 0, 1e3 * _TINY, grad)  # Or at a minimum there is nothing to check.
     real = update(update.floats, grad, weights)
     impulse = 1 + np.random.default_rng(0).random(grad.size, grad.dtype)  # Rounding averages out.
     first = update(real.floats, grad_impulse=impulse)
@@ -111,9 +114,9 @@ def probe(
         return Response(real.step, obstacle=_LONG_MEMORY)
     m, b = (np.repeat(x.astype(a.dtype), objective.sizes) for x in (pole, lags[0] - pole))
     fields: Any = 1, 1, 1 + m - c, c + echo - m * c, a, a * b
-    before = update(update.floats, grad_impulse=impulse).d_step
-    adaptive = not np.allclose(before, first.d_step, rtol=1e-6, atol=0)
-    return Response(real.step, Polynomial(*fields), m, clipping=clipping, adaptive=adaptive)
+    shaken = update(real.floats, 1 + 1e3 * abs(grad), weights).floats
+    adaptive = not np.allclose(update(shaken, grad_impulse=impulse).d_step, first.d_step, 1e-6, 0)
+    return Response(real.step, Polynomial(*fields), m, "", clipping, adaptive, update.rate(real))
 
 
 def _clipping(
@@ -129,17 +132,14 @@ def _clipping(
         return np.sqrt(objective.by_leaf(np.square(x, dtype=np.float64)))
 
     found = (steps[1] - steps[0]) / 2 - decay
-    rounding = 1e-5 * (norm(steps[0]) + norm(steps[1])) + _TINY
+    rounding = 1e-5 * (norm(steps[0]) + norm(steps[1]))
     allowed = _SLACK * (norm(pull) + norm(decay)) + rounding
     if (norm(found - pull) <= allowed).all() and np.isfinite(allowed).all():
         return 1.0
     # Clipping leaves each entry between 0 and what was expected.
     excess = found - np.clip(found, np.minimum(pull, 0), np.maximum(pull, 0))
-    return (
-        float(np.linalg.norm(norm(found)) / np.linalg.norm(norm(pull)))
-        if (norm(excess) <= allowed).all()
-        else 0.0
-    )
+    share = float(np.linalg.norm(norm(found)) / np.linalg.norm(norm(pull)))
+    return min(share, 1.0) if (norm(excess) <= allowed).all() else 0.0
 
 
 class _Update:
@@ -150,7 +150,9 @@ class _Update:
         noise: The relative error that the state's type may cause.
     """
 
-    def __init__(self, objective: Objective, optimizer: Any, state: Any, value: float) -> None:
+    def __init__(
+        self, objective: Objective, optimizer: Any, seen: Any, state: Any, value: float
+    ) -> None:
         narrow = {x.dtype for x in jax.tree.leaves(objective.weights) if x.dtype.itemsize < 4}
 
         def widened(tree: Any) -> Any:
@@ -159,14 +161,24 @@ class _Update:
                 programs.shapes(tree),
             )
 
-        like, held = widened(objective.weights), widened(state)
-        floats = [x for x in jax.tree.leaves(state) if _is_float(x)]
-        self.floats = programs.ravel(floats, programs.flat_type(held), np)
+        like, held = (widened(seen), programs.shapes(objective.weights)), widened(state)
+        floats = [(path, x) for path, x in _leaves.with_paths(state) if _is_float(x)]
+        self.floats = programs.ravel([x for _, x in floats], programs.flat_type(held), np)
+        ends = np.cumsum(programs.sizes(programs.shapes([x for _, x in floats])))
+        self._rates = [
+            end - 1
+            for end, (path, x) in zip(ends, floats, strict=True)
+            if _leaves.name(path).endswith("hyperparams.learning_rate") and not np.ndim(x)
+        ]
         self._counters = [x for x in jax.tree.leaves(state) if not _is_float(x)]
         epsilons = [float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(held) if _is_float(x)]
         self.noise = max(1e-3, 4 * max(epsilons, default=0))
         self._zeros = np.zeros(objective.size, objective.dtype)
-        self._call = programs.bind((_update,), optimizer, objective.loss, value, like, held)
+        self._call = programs.bind((_update,), optimizer, objective.loss, value, *like, held)
+
+    def rate(self, result: _Result) -> float | None:
+        """Returns the rate that the state names after an update, if it names just one."""
+        return float(result.floats[self._rates[0]]) if len(self._rates) == 1 else None
 
     def __call__(
         self,
@@ -196,6 +208,7 @@ def _update(
     loss: Loss,
     value: Any,
     like: Any,
+    whole: Any,
     held: Any,
     counters: list[Any],
     primals: tuple,
@@ -203,12 +216,15 @@ def _update(
 ) -> _Result:
     structure, slots = _structure(optimizer, like, held), jax.tree.leaves(held)
 
+    def value_fn(params: Any) -> jax.Array:
+        return loss.at(jax.tree.unflatten(jax.tree.structure(whole), jax.tree.leaves(params)))
+
     def update(floats: jax.Array, grad: jax.Array, weights: jax.Array) -> tuple:
         parts = iter(counters), iter(programs.unravel(floats, list(filter(_is_float, slots))))
         state = structure.unflatten(next(parts[_is_float(slot)]) for slot in slots)
         grads, params = programs.unravel(grad, like), programs.unravel(weights, like)
         steps, state = optax.with_extra_args_support(optimizer).update(
-            grads, state, params, value=jnp.asarray(value), grad=grads, value_fn=loss.at
+            grads, state, params, value=jnp.asarray(value), grad=grads, value_fn=value_fn
         )
         pairs = list(zip(jax.tree.leaves(state), map(_is_float, slots), strict=True))
         floats = programs.ravel([x for x, is_float in pairs if is_float], floats.dtype)

@@ -1,6 +1,5 @@
 """The automatic rate: the limit of stability bounds it, and short trial runs choose below that."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,7 +14,11 @@ from optax_ts.training.learner import State
 
 # A trial has this share of the run's steps, within these bounds.
 _TRIAL_SHARE, _SHORTEST, _LONGEST = 1 / 40, 50, 2000
-_SPACING, _MOST_MOVES = 2.5, 8
+_SPACING, _MOST_RUNGS = 2.5, 10
+# Scores within this share of each other are level, as those of networks that have died are.
+_LEVEL = 0.01
+# The share of the limit that may be used.
+_MARGIN = 0.9
 # A whole run does best at this share of a trial's best rate. From benchmarks/auto_rate.py.
 _HORIZON = 0.5
 _PRODUCTS = 7
@@ -36,12 +39,13 @@ class _Trials(NamedTuple):
         return float(late.mean()) if np.isfinite(losses).all() else math.inf
 
     def ratio(self, rate: float) -> float:
-        """Returns the sharpest step over its limit, a fifth of the way into a trial.
+        """Returns the sharpest step over its limit, a tenth of the way into a trial.
 
-        The first steps change the curvature severalfold, and give Adam its preconditioner.
+        The first steps change the curvature severalfold, and give Adam its preconditioner. The
+        schedules are still near their highest rate there.
         """
         setting = {"learning_rate": rate, "steps": self.steps}
-        loop = Loop(self.program, self.start(setting), self.steps // 5)
+        loop = Loop(self.program, self.start(setting), self.steps // 10)
         loop.unscored([setting])
         batch = self.program.engine.next_batch(loop.state)
 
@@ -67,32 +71,38 @@ def choose(program: Program, start: Callable[[Setting], State], guess: float) ->
     steps = min(max(round(total * _TRIAL_SHARE), _SHORTEST), _LONGEST, total)
     trials, horizon = _Trials(program, start, steps), max(_HORIZON, steps / total)
     limit = _limit(trials, guess)
-    centre, best = limit / _SPACING if limit < math.inf else guess / horizon, 0
-    score = functools.cache(lambda rung: trials.score(centre * _SPACING**rung))
+    centre = limit if limit < math.inf else guess / horizon
+    rung = _best_rung(lambda rung: trials.score(centre * _SPACING**rung))
+    rate = horizon * centre * _SPACING**rung
+    if rate > limit:  # A higher rate flattens a deep network, and so raises its own limit.
+        limit = max(limit, _MARGIN * rate / ratio) if (ratio := trials.ratio(rate)) > 0 else limit
+    return float(f"{min(rate, limit):.3g}")
 
-    def may_rise() -> bool:
-        return horizon * centre * _SPACING**best < limit
 
-    for _ in range(_MOST_MOVES):
-        if may_rise() and score(best + 1) < score(best):
-            best += 1
-        elif score(best - 1) < score(best) or score(best) == math.inf:
-            best -= 1
+def _best_rung(score: Callable[[int], float]) -> float:
+    """Tries rungs outwards from 0 until the best has a worse one on each side, and interpolates."""
+    scores = {rung: score(rung) for rung in (-1, 0)}
+    while len(scores) < _MOST_RUNGS:
+        best, low, high = min(sorted(scores), key=scores.__getitem__), min(scores), max(scores)
+        if low >= best - 1 and scores[low] <= scores[best] + _LEVEL * abs(scores[best]):
+            scores[low - 1] = score(low - 1)
+        elif best == high:
+            scores[high + 1] = score(high + 1)
         else:
             break
-    if score(best) == math.inf:
+    best = min(sorted(scores), key=scores.__getitem__)
+    if scores[best] == math.inf:
         raise UserError("Every trial diverged. Give `learning_rate` as a number, to see why.")
-    shift = _vertex(*map(score, (best - 1, best, best + 1))) if may_rise() else 0
-    return float(f"{min(horizon * centre * _SPACING ** (best + shift), limit):.3g}")
+    return best + _vertex(*(scores.get(best + i, math.inf) for i in (-1, 0, 1)))
 
 
 def _limit(trials: _Trials, rate: float) -> float:
-    """Returns the rate at the edge of stability, or infinity if the optimizer has none."""
+    """Returns a rate just below the edge of stability, or infinity if the optimizer has none."""
     for _ in range(6):
         if not (ratio := trials.ratio(rate)) > 0:
             break
         if 0.01 < ratio < 3:
-            return rate / ratio
+            return _MARGIN * rate / ratio
         # A network that has blown up, or has hardly moved, says little of its limit.
         rate /= min(max(3 * ratio, 0.01), 100)
     return math.inf

@@ -1,7 +1,7 @@
 """`stability.diagnose` on the states of a run: as it goes, and after it has diverged."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -47,7 +47,11 @@ class Examiner:
             jax.tree_util.Partial(_init, *given), jax.tree_util.Partial(_update, *given)
         )
         loss = self._learner.mere_loss
-        return stability.diagnose(loss, params, optimizer, own, others, *batch, **options)
+        try:
+            return stability.diagnose(loss, params, optimizer, own, others, *batch, **options)
+        except Exception as error:  # It must neither end a healthy run nor hide a divergence.
+            cause = str(error).partition("\n")[0]
+            return stability.Diagnosis(obstacle=f"probing it failed ({cause})")
 
     def figures(self, state: State, setting: Setting, step: int) -> dict[str, float]:
         """Returns the reflection coefficients after a round, and after some rounds the ratio."""
@@ -56,8 +60,8 @@ class Examiner:
         total = self._learner.length.total_steps
         points = max(total // _STEPS_BETWEEN, _FEWEST_POINTS)
         before = (step - 1) // self._learner.round_steps * self._learner.round_steps
-        # The rate may be 0 after the last step, so that is left out.
-        if step == total or step * points // total == before * points // total:
+        # The rate may be 0 after the last step, so that point is taken only for want of another.
+        if (step == total and self._previous) or step * points // total == before * points // total:
             return figures
         self._batch = self._batch or self._engine.next_batch(state)  # So that a change is real.
 
@@ -73,8 +77,8 @@ class Examiner:
 
     def explain(
         self, state: State, setting: Setting, share: float, usual_rate: float | None
-    ) -> tuple[str, str]:
-        """Returns the report on a run's last good state, and advice in one line.
+    ) -> "Explanation":
+        """Diagnoses a state of a run that has diverged.
 
         Args:
             state: That state.
@@ -84,25 +88,33 @@ class Examiner:
         """
         batch, rate = self._engine.next_batch(state), setting["learning_rate"]
 
-        def texts() -> tuple[str, str]:
-            try:
-                report = self.report(state, setting, batch, learning_rate=share * rate or None)
-            except Exception as error:  # It must not hide that the run diverged.
-                return f"It cannot be diagnosed: {error}", "Try a lower learning rate."
-            return str(report), _advice(report, rate, usual_rate)
+        def explanation() -> tuple:
+            report = self.report(state, setting, batch, learning_rate=share * rate or None)
+            place = report.not_finite[0] if report.not_finite else ""
+            return str(report), _advice(report, rate, usual_rate), place
 
-        return cluster.from_leader(texts)
+        return Explanation(*cluster.from_leader(explanation))
+
+
+class Explanation(NamedTuple):
+    """A report's text, advice in one line, and the place that is not finite, if any."""
+
+    text: str
+    advice: str
+    not_finite: str
 
 
 def _advice(report: stability.Diagnosis, rate: float, usual_rate: float | None) -> str:
-    layer = next(iter(report.layers), "") or "the weights"
-    found = f"At the last good step, the curvature was highest in {layer}."
-    if report.not_finite or math.isinf(report.ratio):
-        found = str(report).splitlines()[0]
-    elif report.ratio > 0:
-        found = f"At the last good step, {layer} was at {report.ratio:.3g} times its limit."
+    found = str(report).splitlines()[0]
     if math.isinf(report.ratio) or (report.not_finite and report.not_finite[0] == "the data"):
         return found
+    if report.layers:
+        layer = next(iter(report.layers)) or "the weights"
+        found = f"At the last good step, the curvature was highest in {layer}."
+        if report.ratio > 0:
+            found = f"At the last good step, {layer} was at {report.ratio:.3g} times its limit."
+        if report.stable:
+            found += " That leaves noise or a wild batch as the cause."
     if not rate:
         return f"{found} Start a new run at {1 / np.nanmax([3, 2 * report.ratio]):.2g} of the rate."
     lower = usual_rate if usual_rate and usual_rate < rate / 2 else rate / 3
@@ -114,11 +126,12 @@ class Onset:
     """Remembers where a blow-up began, from which the run has not recovered.
 
     Attributes:
-        last_good: The number of steps taken when the loss had not yet doubled, or None.
+        steps: The numbers of steps taken when the loss had last not doubled, and when it had blown
+            up; or None.
     """
 
     def __init__(self) -> None:
-        self.last_good: int | None = None
+        self.steps: tuple[int, int] | None = None
         self._first: float | None = None
 
     def see(self, losses: np.ndarray, step: int, history: list[dict[str, Any]]) -> None:
@@ -127,13 +140,15 @@ class Onset:
             return
         if self._first is None:
             self._first = history[0]["train_loss"] if history else float(losses[0])
+        before = step - len(losses)
         first, usual = self._first, history[-1]["train_loss"] if history else self._first
-        blown = np.flatnonzero(~(losses <= first + _BLOW_UP * abs(first)))
-        if blown.size and self.last_good is None:
-            good = np.flatnonzero(losses[: blown[0]] <= usual + abs(usual))
-            self.last_good = step - len(losses) + int(max(good, default=0))
-        elif not blown.size and losses.mean() < first - abs(first) / 10:
-            self.last_good = None
+        losses = losses[: np.append(np.isfinite(losses), False).argmin() + 1]
+        blown = ~(losses <= first + _BLOW_UP * abs(first))
+        if (recovered := np.flatnonzero(losses < first - abs(first) / 10)).size:
+            self.steps, blown[: recovered[-1]] = None, False
+        if blown.any() and self.steps is None:
+            good = np.flatnonzero(losses[: blown.argmax()] <= usual + abs(usual))
+            self.steps = before + int(max(good, default=0)), before + int(blown.argmax())
 
 
 def picture(history: list[dict[str, Any]]) -> Any:

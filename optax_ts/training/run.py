@@ -182,7 +182,7 @@ class _Run:
         self.console.print(f"{_outcome(last).capitalize()}{pace}. Results are in {self.out}")
         guessing = 0.99 * math.log(len(self.images["classes"])) if self.images else math.inf
         if last["train_loss"] > guessing and last["step"] >= 100:
-            blew_up = self.onset.last_good is not None
+            blew_up = self.onset.steps is not None
             advice = self._advice() if blew_up else "Try another learning rate."
             self.console.print(f"The network has learned nothing. {advice}")
         return summary
@@ -194,18 +194,25 @@ class _Run:
 
     def _advice(self) -> str:
         """Repeats the run up to its last good step, and prints a diagnosis of that."""
-        step = self.loop.step - 1 if self.onset.last_good is None else self.onset.last_good
-        self.console.print(f"Going back to the last good step, which is step {step + 1}")
-        del self.loop  # Its memory is needed.
+        good, bad = self.onset.steps or (self.loop.step - 1, self.loop.step)
         # If the checkpoint came too late, a run that went wrong early is repeated from its start.
-        seconds = sum(row["train_seconds"] for row in self.history if row["step"] <= step)
+        seconds = sum(row["train_seconds"] for row in self.history if row["step"] <= good)
         knows_start = self.first_weights is not None or not self.config.start_from
-        afresh = self.saved_step > step and seconds < _MOST_REPEATED_SECONDS and knows_start
+        afresh = self.saved_step > good and seconds < _MOST_REPEATED_SECONDS and knows_start
+        if self.saved_step > good and not afresh:
+            return f"The loss blew up at step {bad + 1}, before the checkpoint. Try a lower rate."
+        self.console.print(f"Going back to the last good step, which is step {good + 1}")
+        for array in jax.tree.leaves(self.loop.state):  # Its memory is needed.
+            array.delete()
         saved = cluster.from_leader(lambda: None if afresh else checkpoints.restore(self.out))
-        loop = Loop(self.program, self._restored(saved and saved[0]), step)
-        loop.unscored(self._setting())
-        given = self._setting()[0], self.plan.warmth(loop.step), self.plan.usual_rate
-        text, advice = self.examiner.explain(loop.state, *given)
+        state, found = self._restored(saved and saved[0]), []
+        for step in good, bad:
+            loop = Loop(self.program, state, step)
+            loop.unscored(self._setting())
+            given = self._setting()[0], self.plan.warmth(step), self.plan.usual_rate
+            found.append(self.examiner.explain(state := loop.state, *given))
+        # One bad example spoils a step that follows a perfectly good one.
+        text, advice, _ = found[found[1].not_finite == "the data"]
         self.console.print(text)
         return advice
 

@@ -81,6 +81,28 @@ def test_a_schedule_counts_at_its_present_value():
     assert (found.ratio, found.edge_rate) == pytest.approx((0.05 * 10 / 3.8, 0.38), rel=1e-4)
 
 
+def test_an_injected_schedule_names_the_next_rate_and_not_the_last():
+    schedule = optax.piecewise_constant_schedule(0.1, {5: 0.1})
+    assert report(optax.inject_hyperparams(optax.sgd)(schedule), 5).edge_rate == pytest.approx(0.2)
+
+
+def test_an_exact_minimum_does_not_pass_for_linear_or_hide_a_preconditioner():
+    def loss(params):
+        return 5 * jnp.sum((params - 5) ** 2)
+
+    scaled = optax.chain(optax.scale_by_param_block_rms(), optax.sgd(0.1))
+    found = [report(x, params=jnp.full(2, 5.0), loss=loss) for x in (scaled, optax.adam(0.01))]
+    assert [(x.stable, x.edge_rate) for x in found] == [(None, None), (False, None)]
+    assert report(optax.sgd(1e6), loss=lambda u: jnp.abs(u["flat"]).sum()).stable is None
+
+
+def test_steady_clipping_before_adam_leaves_its_ratio_alone():
+    plain = report(optax.adam(0.03), 5)
+    clipped = report(optax.chain(optax.clip_by_global_norm(0.01), optax.adam(0.03)), 5)
+    assert clipped.ratio == pytest.approx(plain.ratio, rel=0.1)
+    assert (plain.stable, clipped.stable) == (True, None)
+
+
 def coupled(params):
     x = jnp.concatenate([params["flat"], params["sharp"]])
     return bowl(params) + jnp.sum(x) ** 2

@@ -108,6 +108,12 @@ def test_takes_whatever_grad_takes(loss):
     assert stability.sharpness(loss, jnp.array([1.0, 2.0])) == pytest.approx(12, rel=1e-3)
 
 
+def test_differences_suit_each_leafs_size():
+    cube = cube_with(lambda x: jax.pure_callback(lambda y: 4 * y**3, x, x))
+    params = {"small": jnp.array([0.01]), "large": jnp.array([100.0])}
+    assert stability.sharpness(lambda p: cube(p["small"]), params) == pytest.approx(12e-4, rel=1e-2)
+
+
 def test_a_fault_in_the_loss_is_raised_as_it_is():
     with pytest.raises(KeyError, match="bias"):
         stability.sharpness(lambda params: params["bias"], {"kernel": 1.0})

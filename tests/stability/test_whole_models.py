@@ -33,9 +33,11 @@ def test_an_nnx_module_with_batch_norm(training):
     assert whole == pytest.approx(expected, rel=1e-3)
 
     optimizer = nnx.Optimizer(model, optax.sgd(0.1, 0.9), wrt=nnx.Param)
-    report = diagnose(loss, model, optimizer.tx, optimizer.opt_state)
+    report = diagnose(loss, model, optimizer, optimizer.opt_state)
     assert report.ratio == pytest.approx(0.1 * expected / 3.8, rel=1e-3)
     assert next(iter(report.layers)).rpartition(".")[2] in ("kernel", "bias", "scale")
+    biases = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.PathContains("bias"))
+    assert all("bias" in name for name in diagnose(loss, model, biases, biases.opt_state).layers)
     assert not model.layers[1].mean[...].any()
 
 
@@ -53,6 +55,11 @@ def test_linens_variables():
     assert sharpness(loss, variables) == pytest.approx(expected, rel=1e-3)
     report = diagnose(loss, variables, optimizer, optimizer.init(variables["params"]))
     assert report.ratio == pytest.approx(0.1 * expected / 3.8, rel=1e-3)
+
+    labels = {"layers_0": "trained", "layers_1": "frozen"}
+    parts = optax.partition({"trained": optax.sgd(0.1), "frozen": optax.set_to_zero()}, labels)
+    report = diagnose(loss, variables, parts, parts.init(variables["params"]))
+    assert all(name.startswith("params.layers_0") for name in report.layers)
 
 
 def test_an_equinox_module_with_a_setting_and_a_state():

@@ -10,6 +10,7 @@ import pytest
 
 from optax_ts.training import cli
 from optax_ts.training.config import TrainConfig
+from optax_ts.training.diagnosing import Onset
 from optax_ts.training.errors import UserError
 from optax_ts.training.run import Diverged, train
 from optax_ts.training.task import Task
@@ -23,11 +24,11 @@ def summary(run):
     return json.loads((run / "summary.json").read_text())
 
 
-def bowl(sharpest, data=1.0):
+def bowl(sharpest):
     def loss(weights, batch):
         return batch.mean() * (weights["flat"] ** 2 / 100 + weights["sharp"] ** 2) * sharpest / 2
 
-    rows = np.full(4, data, np.float32)
+    rows = np.ones(4, np.float32)
     return Task(lambda _: {"flat": jnp.ones(()), "sharp": jnp.ones(())}, rows, rows, loss)
 
 
@@ -92,6 +93,14 @@ def test_a_blow_up_that_stays_finite_is_traced_back_past_the_checkpoints(tmp_pat
     assert re.search(r"learned nothing.*\.kernel was at.*a learning rate of 0.\d+\.", printed)
 
 
+def test_noisy_losses_that_come_back_down_are_no_blow_up():
+    onset, losses = Onset(), np.tile([0.01, 0.2, 0.005], 100)
+    onset.see(losses, 300, [])
+    assert onset.steps is None
+    onset.see(np.append(losses, [0.1, 9, np.nan]), 603, [{"train_loss": 0.07}])
+    assert onset.steps == (599, 600)
+
+
 def test_a_built_optimizer_is_advised_by_a_factor_and_bad_data_is_blamed(tmp_path):
     with pytest.raises(Diverged, match=r"5 times its limit. Start a new run at 0.1 of the rate"):
         train(
@@ -99,8 +108,11 @@ def test_a_built_optimizer_is_advised_by_a_factor_and_bad_data_is_blamed(tmp_pat
             bowl(10),
             optimizer=optax.sgd(1.0),
         )
+    rows = np.ones(400, np.float32)
+    rows[123] = np.nan
+    config = TrainConfig(steps=400, batch_size=4, devices=1, out=tmp_path / "b")
     with pytest.raises(Diverged, match=r"NaN or infinity in the data(?!.*rate)"):
-        train(TrainConfig(steps=40, devices=1, out=tmp_path / "b"), bowl(10, np.nan))
+        train(config, bowl(1)._replace(train=rows))
 
 
 @pytest.mark.parametrize(
@@ -120,7 +132,7 @@ def test_an_automatic_rate_works_and_is_kept_on_resuming(options, low, high, tmp
 def test_an_automatic_rate_stays_below_the_limit_at_any_scale(sharpest, tmp_path):
     config = TrainConfig(steps=400, learning_rate="auto", devices=1, out=tmp_path)
     found = train(config, bowl(sharpest), optimizer=lambda rate: optax.sgd(rate))
-    assert 0.5 < found["learning_rate"] * sharpest < 3
+    assert 0.5 < found["learning_rate"] * sharpest < 2
 
 
 def test_an_automatic_rate_needs_an_optimizer_that_takes_a_traced_one(tmp_path):
