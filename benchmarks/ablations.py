@@ -69,9 +69,11 @@ PARTS = SHARED | WHITENING | PRETRAINED
 
 
 def parts_for(task: str, recipe: str) -> list[str]:
-    """Returns the parts to try. Fine-tuning is slow, and convolutions are not whitened."""
+    """Returns the parts to try. Two tasks are slow, and convolutions are not whitened."""
     if task == "fine-tuning":
         return list(PRETRAINED)
+    if task == "language":  # The two that earn nothing on the smaller tasks.
+        return ["even columns", "warm-up"] if recipe.startswith("preconditioned") else []
     return [*SHARED, *(WHITENING if recipe.startswith("whitened") and task != "small-cnn" else ())]
 
 
@@ -113,7 +115,7 @@ def measure(task: str, out: Path) -> dict[str, dict[str, Any]]:
             done = run([Trial(recipe, None, s, numbers={"part": part}, steps=steps) for s in SEEDS])
             return np.log([math.inf if t.diverged else t.validation_loss[-1] for t in done])
 
-        for recipe in RECIPES:
+        for recipe in (name for name in RECIPES if parts_for(task, name)):
             # The logarithm of the whole recipe's loss is taken to be linear in that of the steps.
             quarter, half = (log_losses(recipe, 0, full // n) for n in (4, 2))
             slope, rows = (quarter - half).mean() / math.log(2), {}
@@ -127,7 +129,7 @@ def measure(task: str, out: Path) -> dict[str, dict[str, Any]]:
 
 
 def main() -> None:
-    tasks = [name for name, facts in catalogue.SUITE.items() if not facts.held_out]
+    tasks = [name for name, facts in catalogue.SUITE.items() if not facts.held_out] + ["language"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="a folder for the results")
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
