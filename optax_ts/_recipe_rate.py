@@ -15,7 +15,7 @@ _BOUNCING = 0.09
 # What the power of the fall gains where the weights bounce, as they then need shorter last steps.
 _SETTLE = 0.4
 # A run without an end takes this share of the first rate of a run that ended now.
-_OPEN_SHARE = 0.5
+_OPEN_SHARE = 0.3
 
 
 def default_rate(total_steps: ArrayLike) -> jax.Array:

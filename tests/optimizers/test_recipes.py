@@ -336,7 +336,7 @@ def test_a_leaf_without_gradients_stays_while_the_others_move(recipe):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 def test_weights_stop_dead_after_the_gradients_do(recipe, dtype):
     params, kick = jnp.asarray(normal(6, 4), dtype), jnp.asarray(normal(6, 4, seed=1), dtype)
-    optimizer = recipe(total_steps=None)
+    optimizer = recipe(total_steps=None, learning_rate=0.05)
     steps = np.float64(path(optimizer, params, lambda _, k: kick * (k == 0).astype(dtype), 1000))
     assert rms(steps[0] - np.float64(params)) > 0.02
     assert_array_equal(steps[0], steps[-1])
