@@ -35,8 +35,9 @@ TASKS = {
         2,
     ),
     "cifar10-vgg16": (CIFAR(model="vgg16", epochs=3, width=0.125, train_size=15_000), 3),
-    # These two had no part in making the rule.
     "digits-mlp-batch-2": (TaskConfig(epochs=10, batch_size=2), 5),
+    # These two had no part in making the rule.
+    "cifar10-mlp-batch-4": (CIFAR(model="mlp", epochs=2, batch_size=4, train_size=15_000), 2),
     "cifar10-alexnet-batch-32": (
         CIFAR(model="alexnet", epochs=4, width=0.125, batch_size=32, train_size=15_000),
         2,

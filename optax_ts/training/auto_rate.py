@@ -21,6 +21,8 @@ _LEVEL = 0.01
 _MARGIN = 0.9
 # A whole run does best at this share of a trial's best rate. From benchmarks/auto_rate.py.
 _HORIZON = 0.5
+# Smaller batches than this take less still. A long run meets wild ones that a trial does not.
+_SMALL_BATCH = 16
 _PRODUCTS = 7
 
 
@@ -67,9 +69,11 @@ def choose(program: Program, start: Callable[[Setting], State], guess: float) ->
         start: Returns the run's first state under a setting.
         guess: The rate at which to look for the limit.
     """
-    total = program.engine.learner.length.total_steps
+    learner = program.engine.learner
+    total, batch = learner.length.total_steps, learner.batch_size
+    share = _HORIZON * min(batch / _SMALL_BATCH if batch < learner.size else 1, 1) ** 0.5
     steps = min(max(round(total * _TRIAL_SHARE), _SHORTEST), _LONGEST, total)
-    trials, horizon = _Trials(program, start, steps), max(_HORIZON, steps / total)
+    trials, horizon = _Trials(program, start, steps), max(share, steps / total)
     limit = _limit(trials, guess)
     centre = limit if limit < math.inf else guess / horizon
     rung = _best_rung(lambda rung: trials.score(centre * _SPACING**rung))
