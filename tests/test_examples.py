@@ -38,6 +38,7 @@ def test_fine_tuning_moves_only_the_last_layers(cifar10_dir):
     assert {part[1] for part in moved if part[0] == "stages"} == {4, 5}
 
 
+@pytest.mark.long
 def test_a_sharded_run_resumes_bit_for_bit(tmp_path, capsys):
     main = example("sharded")
     main(tmp_path / "broken", stop_after=1)

@@ -62,13 +62,11 @@ NARROW = [buffered_in("bfloat16"), buffered_in("float16")]
 ONE_BUFFER = [compact, chained_filter, *NARROW]
 
 
-# The recipes differ only in a direction, and each case compiles one anew.
-WHITENED = pytest.param(RECIPES[1], marks=pytest.mark.long)
+# Each case compiles a recipe anew.
+LONG = [pytest.param(recipe, marks=pytest.mark.long) for recipe in RECIPES]
 
 
-@pytest.fixture(
-    params=[*THREE_BUFFERS, *ONE_BUFFER, RECIPES[0], WHITENED], ids=lambda f: f.__name__
-)
+@pytest.fixture(params=[*THREE_BUFFERS, *ONE_BUFFER, *LONG], ids=lambda f: f.__name__)
 def make(request):
     return request.param
 
@@ -414,6 +412,7 @@ def test_nnx_optimizer_equals_the_plain_loop(make):
 )
 @pytest.mark.usefixtures("with_and_without_cpu_hints")
 @linear
+@pytest.mark.long
 def test_weights_travel_as_far_as_under_sgd_and_stop_dead(make, dtype, tolerance, momentum):
     params = jnp.array([0.0, 1e-3, 0.3, 1.0, -1.0, 1.5], dtype)
     grads = jnp.zeros((20_000, 6), dtype).at[0].set(jnp.array([1, -1, 1, -1, 2, 1], dtype))

@@ -10,6 +10,8 @@ import pytest
 
 import optax_ts
 
+pytestmark = pytest.mark.long
+
 STEPS = np.arange(2000)
 TRAIN_SIZE = 1437
 

@@ -279,6 +279,7 @@ def test_bad_input_is_named(change, message):
         small(**({"optimizers": {"sgd": optax.sgd}} | change))
 
 
+@pytest.mark.long
 def test_a_schedule_that_branches_on_its_rate_gives_the_same_trials(tmp_path):
     def branching(rate, run):
         return optax.adam(optax.warmup_cosine_decay_schedule(0.0, rate, 2, run.total_steps))
@@ -324,6 +325,7 @@ def test_the_search_finds_the_rate_the_momentum_and_the_decay_on_one_budget(peak
     assert {"rate": winner.rate, **winner.numbers} == pytest.approx(peak, rel=0.01)
 
 
+@pytest.mark.long
 def test_optimizers_come_by_name_as_factories_or_built(capsys):
     plateau = optax.chain(optax.adam(0.05), optax.contrib.reduce_on_plateau(patience=5))
     given = {

@@ -118,6 +118,7 @@ def test_a_built_optimizer_is_advised_by_a_factor_and_bad_data_is_blamed(tmp_pat
 @pytest.mark.parametrize(
     ("options", "low", "high"), [("", 0.05, 0.64), ("--optimizer adam", 0.002, 0.03)]
 )
+@pytest.mark.long
 def test_an_automatic_rate_works_and_is_kept_on_resuming(options, low, high, tmp_path):
     assert command(tmp_path, "--learning-rate", "AUTO", "--epochs", 15, *options.split()) == 0
     before = summary(tmp_path)

@@ -63,6 +63,7 @@ def test_training_is_random_and_moves_every_statistic_and_evaluation_does_neithe
 
 
 @pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.long
 def test_bfloat16_computes_in_16_bits_over_float32_weights(network):
     exact, rounded = (narrow(network, dtype=dtype) for dtype in (jnp.float32, jnp.bfloat16))
     _, trained = nnx.eval_shape(lambda model: (model(IMAGES), model), rounded)

@@ -78,6 +78,7 @@ def test_predict_names_the_class_of_each_file(finished, tmp_path, capsys):
     assert "missing.png" in refusal(capsys, "predict", finished, tmp_path / "missing.png")
 
 
+@pytest.mark.long
 def test_a_folder_of_images_is_learned_predicted_and_taken_further(tmp_path, capsys):
     random, colours = np.random.default_rng(0), {"red": 0, "green": 1, "blue": 2}
     for name, channel in colours.items():

@@ -100,7 +100,10 @@ def several_nnx():
     )
 
 
-FRAMEWORKS = pytest.mark.parametrize("framework", [plain, linen, equinox, several_nnx])
+FRAMEWORKS = pytest.mark.parametrize(
+    "framework",
+    [plain, linen, *(pytest.param(x, marks=pytest.mark.long) for x in (equinox, several_nnx))],
+)
 
 
 @FRAMEWORKS

@@ -58,7 +58,10 @@ def test_the_saved_weights_give_the_reported_accuracy(finished):
 
 @pytest.mark.parametrize(
     "optimizer",
-    [pytest.param(x, marks=[pytest.mark.long] * (x == "kron")) for x in catalogue.OPTIMIZERS][1:],
+    [
+        pytest.param(x, marks=[pytest.mark.long] * (x in ("kron", *catalogue.RECIPES)))
+        for x in list(catalogue.OPTIMIZERS)[1:]
+    ],
 )
 def test_each_optimizer_works_at_its_default_rate(optimizer, tmp_path):
     if optimizer == "kron":
