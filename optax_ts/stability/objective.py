@@ -54,7 +54,7 @@ class Objective:
         if not self.size:
             raise ValueError(f"params holds no weights: {params!r}. Pass floating-point arrays.")
         self.names = [_leaves.name(path) for path, _ in _leaves.with_paths(self.weights)]
-        ways = _reverse_twice, _forward_over_reverse, _by_differences
+        ways = _forward_over_reverse, _reverse_twice, _by_differences
         self._evaluate = programs.bind(ways, self.loss, self.weights)
 
     def value_and_grad(self) -> tuple[float, np.ndarray]:
@@ -96,17 +96,17 @@ def _gradient(loss: Loss, weights: Any) -> Callable[[jax.Array], tuple[jax.Array
     return lambda move: jax.value_and_grad(moved)(move)[::-1]
 
 
-def _reverse_twice(loss: Loss, weights: Any, vector: jax.Array) -> tuple:
-    """Passes through `jax.custom_vjp`, but not through a loop of unknown length in its rule."""
-    grad, pull_back, value = jax.vjp(_gradient(loss, weights), jnp.zeros_like(vector), has_aux=True)
-    return value, grad, pull_back(vector)[0]
-
-
 def _forward_over_reverse(loss: Loss, weights: Any, vector: jax.Array) -> tuple:
-    """The way of `jax.hessian`."""
+    """The way of `jax.hessian`, and the fastest."""
     zeros = jnp.zeros_like(vector)
     grad, image, value = jax.jvp(_gradient(loss, weights), (zeros,), (vector,), has_aux=True)
     return value, grad, image
+
+
+def _reverse_twice(loss: Loss, weights: Any, vector: jax.Array) -> tuple:
+    """For a `jax.custom_vjp` that calls itself, which forward mode cannot pass through."""
+    grad, pull_back, value = jax.vjp(_gradient(loss, weights), jnp.zeros_like(vector), has_aux=True)
+    return value, grad, pull_back(vector)[0]
 
 
 def _by_differences(loss: Loss, weights: Any, vector: jax.Array) -> tuple:

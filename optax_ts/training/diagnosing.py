@@ -12,9 +12,9 @@ from optax_ts.training import cluster
 from optax_ts.training.engine import Program, Setting
 from optax_ts.training.learner import State
 
-# A product costs about three steps, so a run is diagnosed with few products, and not too often.
+# A product costs about four steps, so a run is diagnosed with few products, and not too often.
 _FIRST_PRODUCTS, _LATER_PRODUCTS = 12, 8
-_STEPS_BETWEEN, _FEWEST_POINTS = 350, 4
+_STEPS_BETWEEN, _FEWEST_POINTS = 700, 4
 _PLOTTED_LEAVES = 5
 # A loss has blown up once it is above the run's first by this many times that one's size.
 _BLOW_UP = 5
