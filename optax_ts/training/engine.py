@@ -79,8 +79,7 @@ class Engine:
     def next_batch(self, state: State) -> tuple[Any, jax.Array]:
         """Returns this process's copy of a single run's next batch, and the key for its loss."""
         order = self.shuffle(state.key, state.step)
-        place = State(None, None, None, state.key, state.step, *state[5:7])
-        return cluster.local(self._draw(place, self.train, order))
+        return cluster.local(self._draw(state, self.train, order))
 
     def score(self, state: State, source: Any) -> dict[str, np.ndarray]:
         """Returns each lane's mean loss and other figures, on data that `place` has placed."""
