@@ -12,6 +12,7 @@ nav:
   - recipes.md
   - layout.md
   - migrating.md
+  - diverging.md
   - stability.md
   - training.md
   - comparing.md
