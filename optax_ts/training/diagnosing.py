@@ -33,7 +33,7 @@ class Examiner:
 
     def __init__(self, program: Program) -> None:
         self._program, self._engine, self._learner = program, program.engine, program.engine.learner
-        self._previous: stability.Diagnosis | None = None
+        self._previous: stability.Diagnosis | None = None  # Only the leader has one.
         self._batch: Any = None
 
     def report(
@@ -61,7 +61,7 @@ class Examiner:
         points = max(total // _STEPS_BETWEEN, _FEWEST_POINTS)
         before = (step - 1) // self._learner.round_steps * self._learner.round_steps
         # The rate may be 0 after the last step, so that point is taken only for want of another.
-        if (step == total and self._previous) or step * points // total == before * points // total:
+        if (step == total and self._batch) or step * points // total == before * points // total:
             return figures
         self._batch = self._batch or self._engine.next_batch(state)  # So that a change is real.
 
