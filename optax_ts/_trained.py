@@ -18,6 +18,16 @@ def is_a(node: Any, module: str, *classes: str) -> bool:
     return found is not None and isinstance(node, tuple(getattr(found, name) for name in classes))
 
 
+def is_equinox(node: Any) -> bool:
+    """Says whether a node is an Equinox module."""
+    return is_a(node, "equinox", "Module")
+
+
+def has_equinox_state(model: Any) -> bool:
+    """Says whether a model is a pair of an Equinox module and its `State`."""
+    return isinstance(model, tuple) and len(model) == 2 and is_a(model[1], "equinox.nn", "State")
+
+
 def is_linen(model: Any) -> bool:
     """Says whether a tree is what a Linen module's `init` returns."""
     return (
@@ -29,12 +39,8 @@ def is_linen(model: Any) -> bool:
 
 def weight_types(model: Any) -> Any:
     """Returns the types of leaf that may be weights. In Equinox a Python number is a setting."""
-
-    def is_module(node: Any) -> bool:
-        return is_a(node, "equinox", "Module")
-
     arrays = jax.Array | np.ndarray | np.generic
-    equinox = any(map(is_module, jax.tree.leaves(model, is_leaf=is_module)))
+    equinox = any(map(is_equinox, jax.tree.leaves(model, is_leaf=is_equinox)))
     return arrays if equinox else arrays | float | complex
 
 
@@ -74,7 +80,7 @@ def split(model: Any, wrt: Any = None) -> tuple[Any, Any]:
 
 def as_optimized(model: Any, weights: Any, state: Any) -> Any:
     """Returns the part of `split`'s weights that an optimizer with this state was given."""
-    if isinstance(model, tuple) and len(model) == 2 and is_a(model[1], "equinox.nn", "State"):
+    if has_equinox_state(model):
         return weights[0]
     if not is_linen(model) or len(jax.tree.leaves(weights)) > len(
         jax.tree.leaves(weights["params"])

@@ -29,14 +29,6 @@ def fits(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> bool
     return True
 
 
-def _is_equinox(node: Any) -> bool:
-    return _trained.is_a(node, "equinox", "Module")
-
-
-def _is_equinox_state(node: Any) -> bool:
-    return _trained.is_a(node, "equinox.nn", "State")
-
-
 def _is_nnx(node: Any) -> bool:
     return isinstance(node, nnx.Module)
 
@@ -82,9 +74,7 @@ class TreeForm:
 
     def __init__(self, model: Any) -> None:
         self._linen = _trained.is_linen(model)
-        self._stateful = (
-            isinstance(model, tuple) and len(model) == 2 and _is_equinox_state(model[1])
-        )
+        self._stateful = _trained.has_equinox_state(model)
         tree, state = self._apart(model)
         if self._linen and (unusual := sorted(state.keys() - _trained.UNTRAINED)):
             warnings.warn(
@@ -92,7 +82,9 @@ class TreeForm:
                 'To train them too, put them under "params".',
                 stacklevel=2,
             )
-        self._equinox = any(map(_is_equinox, jax.tree.leaves(tree, is_leaf=_is_equinox)))
+        self._equinox = any(
+            map(_trained.is_equinox, jax.tree.leaves(tree, is_leaf=_trained.is_equinox))
+        )
         self._tree: Any = jax.tree.structure(tree)
         self._state: Any = jax.tree.structure(state)
         self._leaves = jax.tree.leaves(tree)
@@ -137,7 +129,7 @@ class TreeForm:
             returned = {
                 name: returned.get(name, old) for name, old in others["model_state"].items()
             }
-        elif not (self._stateful and _is_equinox_state(returned)):
+        elif not (self._stateful and _trained.is_a(returned, "equinox.nn", "State")):
             raise UserError(
                 "`loss` returned a pair. Return a scalar, or beside it only Linen's updated "
                 "collections or Equinox's new State. Other figures belong in `metric`."
