@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from optax_ts.training.models import VGG16, AlexNet, EfficientNetV2
+from optax_ts.training.models import VGG16, AlexNet, EfficientNetV2, FastCNN
 
 
 def stock_vgg16(num_classes: int, *, dtype: str, rngs: nnx.Rngs) -> nnx.Module:
@@ -29,6 +29,7 @@ def stock_vgg16(num_classes: int, *, dtype: str, rngs: nnx.Rngs) -> nnx.Module:
 
 
 NETWORKS = {
+    "fast-cnn": FastCNN,
     "alexnet": AlexNet,
     "vgg16": VGG16,
     "efficientnetv2": EfficientNetV2,

@@ -51,7 +51,8 @@ def plan(*, rehearsal: bool) -> list[Part]:
         return part(f"updates/{title}", estimate, "updates", **common, **options)
 
     def training(network: str, side: str, estimate: float) -> Part:
-        size = {"batch_size": batch_size, "seconds": 2 * rounds * round_seconds}
+        batch = batch_size * (2 if network == "fast-cnn" else 1)  # As each is trained.
+        size = {"batch_size": batch, "seconds": 2 * rounds * round_seconds}
         name = f"training/{network}/{side}"
         return part(name, estimate, "training", side=side, network=network, **common, **size)
 
@@ -75,6 +76,10 @@ def plan(*, rehearsal: bool) -> list[Part]:
     return [
         updates("main", 70, MAIN_TREE, _MAIN),
         tests("digits", 50, "tests/training/test_gpu.py::test_digits_are_learned", *_TRAIN_EXTRA),
+        learns("fast-cnn", 60, "test_fast_cnn_reaches_94_percent_on_a_gpu"),
+        training("fast-cnn", "optax_ts", 35),
+        training("fast-cnn", "torch.compile", 50),
+        training("fast-cnn", "cuda-graphs", 45),
         training("vgg16", "optax_ts", 45),
         training("vgg16", "torch.compile", 70),
         training("alexnet", "optax_ts", 35),

@@ -1,4 +1,4 @@
-"""Times the three networks against PyTorch and, on a CPU, VGG16 against stock Flax layers.
+"""Times the networks against PyTorch and, on a CPU, VGG16 against stock Flax layers.
 
     python benchmarks/networks.py --out DIR
 
@@ -21,7 +21,7 @@ from typing import Any
 
 from timing import elapsed, steps_for
 
-NETWORKS = ("alexnet", "vgg16", "efficientnetv2")
+NETWORKS = ("fast-cnn", "alexnet", "vgg16", "efficientnetv2")
 BATCH_SIZE = 128
 # Each PyTorch side, with its mode of `torch.compile`. "pytorch" is eager on a CPU.
 TORCH_SIDES = {"pytorch": None, "torch.compile": "default", "cuda-graphs": "reduce-overhead"}

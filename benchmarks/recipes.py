@@ -13,14 +13,13 @@ from optax_ts.training import catalogue, workload
 from optax_ts.training.comparison import compare
 from optax_ts.training.config import CompareConfig
 
-OPTIMIZERS = {
+UNTUNED = {
     "preconditioned-two-step": lambda total_steps: optax_ts.preconditioned_two_step(
         total_steps=total_steps
     ),
     "whitened-two-step": lambda total_steps: optax_ts.whitened_two_step(total_steps=total_steps),
-    "muon": "muon",
-    "adamw": "adamw",
 }
+OPTIMIZERS = UNTUNED | {"muon": "muon", "adamw": "adamw"}
 
 
 def main() -> None:

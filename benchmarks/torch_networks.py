@@ -1,4 +1,4 @@
-"""The PyTorch side of networks.py: the same three networks, channels last.
+"""The PyTorch side of networks.py: the same networks, channels last.
 
 Strided convolutions pad both sides here and one side in Flax, for the same arithmetic.
 """
@@ -80,7 +80,25 @@ def efficientnetv2() -> nn.Module:
     return nn.Sequential(*steps, nn.Dropout(0.2), nn.Linear(1280, 10))
 
 
-NETWORKS = {"alexnet": alexnet, "vgg16": vgg16, "efficientnetv2": efficientnetv2}
+def fast_cnn() -> nn.Module:
+    whitening = nn.Conv2d(3, 24, 2, bias=False).requires_grad_(False)
+    steps = [nn.ReplicationPad2d((0, 1, 0, 1)), whitening, nn.GELU()]
+    previous = 24
+    for features in (64, 256, 256):
+        for first in True, False:
+            conv, norm = conv_norm(previous, features, 3)
+            norm.weight.requires_grad_(False)
+            steps += [conv, *[nn.MaxPool2d(2)] * first, norm, nn.GELU()]
+            previous = features
+    return nn.Sequential(*steps, nn.MaxPool2d(4), nn.Flatten(), nn.Linear(previous, 10))
+
+
+NETWORKS = {
+    "fast-cnn": fast_cnn,
+    "alexnet": alexnet,
+    "vgg16": vgg16,
+    "efficientnetv2": efficientnetv2,
+}
 
 
 class Workload:
@@ -93,7 +111,8 @@ class Workload:
         self._on_gpu = device == "gpu"
         place = "cuda" if self._on_gpu else "cpu"
         self._model = NETWORKS[network]().to(place, memory_format=torch.channels_last)
-        self._optimizer = torch.optim.SGD(self._model.parameters(), 0.01, momentum=0.9, fused=True)
+        trained = [weight for weight in self._model.parameters() if weight.requires_grad]
+        self._optimizer = torch.optim.SGD(trained, 0.01, momentum=0.9, fused=True)
         self._autocast = partial(torch.autocast, place, torch.bfloat16, precision == "bfloat16")
         self._images = (torch.rand(batch_size, 32, 32, 3, device=place) - 0.5).permute(0, 3, 1, 2)
         self._labels = torch.randint(10, (batch_size,), device=place)
@@ -113,7 +132,7 @@ class Workload:
             "device": device,
             "device_name": torch.cuda.get_device_name() if self._on_gpu else "cpu",
             "versions": f"PyTorch {torch.__version__}",
-            "weights": sum(weight.numel() for weight in self._model.parameters()),
+            "weights": sum(weight.numel() for weight in trained),
         }
 
     def train(self, steps: int) -> None:

@@ -3,7 +3,7 @@
 Nothing here imports JAX, so that `--help` and a mistyped name are answered at once.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Dataset(NamedTuple):
@@ -30,21 +30,32 @@ class Rates(NamedTuple):
 
 
 class Model(NamedTuple):
-    """A network of `optax_ts.training.models`."""
+    """A network of `optax_ts.training.models`, and what a run of it takes by default.
+
+    Attributes:
+        class_name: Its name there.
+        rates: The default rates.
+        image_shape: None if it is built for any.
+        batch_size: That on CIFAR-10, if it is not the data set's.
+        augment: Its own kind of augmentation, as in `Task`, if it has one.
+        label_smoothing: As in `Task`.
+    """
 
     class_name: str
     rates: Rates
-    # The centres of a study's grids. They stay put, so that a stored study still goes on.
-    study_rates: Rates | None = None
-    image_shape: tuple[int, int, int] | None = (32, 32, 3)  # None if it is built for any.
+    image_shape: tuple[int, int, int] | None = (32, 32, 3)
+    batch_size: int | None = None
+    augment: Literal["alternating"] | None = None
+    label_smoothing: float = 0.0
 
 
 MODELS = {
     "mlp": Model("MLP", Rates(0.05, 3e-3), image_shape=None),
-    "small-cnn": Model("SmallCNN", Rates(0.15, 1e-2), Rates(0.15, 1e-2), image_shape=None),
-    "alexnet": Model("AlexNet", Rates(0.015, 1e-3), Rates(0.02, 1e-3)),
-    "vgg16": Model("VGG16", Rates(0.01, 1e-3), Rates(0.02, 1e-3)),
-    "efficientnetv2": Model("EfficientNetV2", Rates(0.015, 1e-3), Rates(0.02, 1e-3)),
+    "small-cnn": Model("SmallCNN", Rates(0.15, 1e-2), image_shape=None),
+    "fast-cnn": Model("FastCNN", Rates(0.1, 5e-3), None, 256, "alternating", label_smoothing=0.2),
+    "alexnet": Model("AlexNet", Rates(0.015, 1e-3)),
+    "vgg16": Model("VGG16", Rates(0.01, 1e-3)),
+    "efficientnetv2": Model("EfficientNetV2", Rates(0.015, 1e-3)),
 }
 
 # The values that tuning may try for each number beside the rate. The first is the default.

@@ -112,6 +112,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "seeds": partial(whole, low=2, high=_MAX_RUNS),
     "spacing": partial(real, low=1.1, high=100),
     "validation_size": _size_or_share,
+    "label_smoothing": partial(real, low=0, high=0.9),
     "target": real,
     "minutes": real,
 }

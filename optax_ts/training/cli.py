@@ -76,7 +76,7 @@ def _for_tyro(kind: type) -> type:
         (
             field.name,
             Annotated[
-                field.type,
+                tyro.conf.DisallowNone[field.type] if field.type == bool | None else field.type,
                 tyro.conf.arg(metavar=_METAVARS.get(field.name), help=as_flags(helps[field.name])),
             ],
             field.default,

@@ -20,13 +20,15 @@ def cifar10_folder(given: Path | str | None) -> Path | None:
 
 
 class Resolved(NamedTuple):
-    """The options whose defaults depend on the data set, filled in."""
+    """The options whose defaults depend on the data set and the network, filled in."""
 
     dataset: str
     model: str
     width: float
     epochs: int
     batch_size: int
+    augment: bool
+    label_smoothing: float | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,13 +54,15 @@ class TaskConfig:
     steps: int | None = None
     """The length of the run in steps, in place of `epochs`."""
     batch_size: int | None = None
-    """Examples in one step, over all devices. By default 128 for cifar10, and otherwise 32."""
+    """Examples in a step, over all devices. By default 32; on cifar10 128, or 256 for fast-cnn."""
     schedule: str | None = None
     """For optimizers without their own: a warm-up and a linear fall (default), or the paper's."""
     precision: str = "auto"
     """What the network computes in; weights stay float32. auto is bfloat16 on a recent GPU."""
-    augment: bool = False
-    """Flip and crop the training images at random."""
+    augment: bool | None = None
+    """Flip and shift the training images. Only fast-cnn does so by default, and not on digits."""
+    label_smoothing: float | None = None
+    """The share of each training label that is spread over all classes. fast-cnn has 0.2."""
     train_size: int | None = None
     """Use only this many training images."""
     test_size: int | None = None
@@ -83,23 +87,31 @@ class TaskConfig:
         dataset = self.dataset or ("own" if self.data else "digits")
         facts = catalogue.DATASETS[dataset]
         model, width = self.model or facts.model, self.width or 1.0
+        network = catalogue.MODELS[model]
         if (dataset == "own") != bool(self.data):
             raise UserError(
                 f"`dataset={dataset}` does not go with these options. Give `data` alone."
             )
         if self.image_size and not self.data:
             raise UserError("`image_size` is for your own images. Add `data`, or leave it out.")
-        if facts.image_shape and catalogue.MODELS[model].image_shape not in (
-            None,
-            facts.image_shape,
-        ):
+        if facts.image_shape and network.image_shape not in (None, facts.image_shape):
             raise UserError(f"`model={model}` needs 32 x 32 images. Add `dataset=cifar10`.")
         if self.pretrained and (model, width) != ("efficientnetv2", 1):
             raise UserError("`pretrained` needs `model=efficientnetv2` at `width=1`.")
         if self.data_dir is not None and dataset != "cifar10":
             raise UserError("`data_dir` is for CIFAR-10. Add `dataset=cifar10`, or leave it out.")
+        own_batch = network.batch_size if dataset == "cifar10" else None
+        # A mirrored digit is no digit.
+        augment = bool(network.augment) and dataset != "digits"
+        smoothing = network.label_smoothing or None
         return Resolved(
-            dataset, model, width, self.epochs or facts.epochs, self.batch_size or facts.batch_size
+            dataset,
+            model,
+            width,
+            epochs=self.epochs or facts.epochs,
+            batch_size=self.batch_size or own_batch or facts.batch_size,
+            augment=augment if self.augment is None else self.augment,
+            label_smoothing=smoothing if self.label_smoothing is None else self.label_smoothing,
         )
 
 

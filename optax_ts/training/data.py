@@ -162,28 +162,3 @@ def fingerprint(*trees: Any) -> str:
 def on_host(leaf: Any) -> np.ndarray:
     """Returns a leaf as a NumPy array. A random key becomes its raw words."""
     return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
-
-
-def augmented(key: jax.Array, batch: Any) -> Any:
-    """Flips and crops the first array of a batch."""
-    (images, *rest), structure = jax.tree.flatten(batch)
-    if images.ndim != 4:
-        raise UserError("`augment` needs images of shape (N, height, width, channels).")
-    return jax.tree.unflatten(structure, [flip_and_crop(key, images), *rest])
-
-
-def flip_and_crop(key: jax.Array, images: jax.Array) -> jax.Array:
-    """Mirrors half of the images, and shifts each by up to an eighth of its height both ways."""
-    count, height, _, _ = images.shape
-    reach = height // 8
-    flip_key, crop_key = jax.random.split(key)
-    images = jnp.where(
-        jax.random.bernoulli(flip_key, shape=(count, 1, 1, 1)), images[:, :, ::-1], images
-    )
-    padded = jnp.pad(images, ((0, 0), (reach, reach), (reach, reach), (0, 0)))
-    corners = jax.random.randint(crop_key, (count, 2), 0, 2 * reach + 1)
-
-    def crop(image: jax.Array, corner: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice(image, (corner[0], corner[1], 0), images.shape[1:])
-
-    return jax.vmap(crop)(padded, corners)

@@ -41,6 +41,8 @@ class Engine:
         self.train = self.place(learner.task.train)
         self.shuffle = self.jit(self.across(learner.shuffle))
         self.sums = self.jit(self.across(learner.score, shared=1))
+        averaged = functools.partial(learner.score, averaged=True)
+        self._averaged_sums = self.jit(self.across(averaged, shared=1))
         self._draw = self.jit(learner.draw)
 
     def place(self, tree: Any) -> Any:
@@ -81,9 +83,10 @@ class Engine:
         order = self.shuffle(state.key, state.step)
         return cluster.local(self._draw(state, self.train, order))
 
-    def score(self, state: State, source: Any) -> dict[str, np.ndarray]:
+    def score(self, state: State, source: Any, *, averaged: bool = False) -> dict[str, np.ndarray]:
         """Returns each lane's mean loss and other figures, on data that `place` has placed."""
-        sums = cluster.local(self.sums(state.params, state.others, source))
+        add_up = self._averaged_sums if averaged else self.sums
+        sums = cluster.local(add_up(state.params, state.others, source))
         return {
             f"test_{name}": np.array(sums[name], np.float64, ndmin=1) / scored_size(source)
             for name in ("loss", *self.learner.task.figures)

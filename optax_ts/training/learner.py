@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ts.training import data, frameworks
+from optax_ts.training import augmentation, data, frameworks
 from optax_ts.training.errors import UserError
 from optax_ts.training.optimizers import RunLength
 from optax_ts.training.task import Task
@@ -158,7 +158,10 @@ class Learner:
         )
         rows = None if order is None else order[state.step % self.round_steps]
         batch = self.batch(source, rows, sample)
-        return data.augmented(augment, batch) if self.task.augment else batch, key
+        if self.task.augment:
+            turns = None if rows is None else rows + state.step // self._epoch
+            batch = augmentation.augmented(self.task.augment, augment, batch, turns)
+        return batch, key
 
     def step(
         self, optimizer: optax.GradientTransformation, state: State, source: Any, order: Any
@@ -187,15 +190,20 @@ class Learner:
             watched=self.watcher and self.watcher.update(grads, state.watched)[1],
         )
 
-    def score(self, params: Any, others: Any, source: Any) -> dict[str, jax.Array]:
-        """Returns the sums of the loss and of the task's `figures`, over `scored_size` examples."""
+    def score(
+        self, params: Any, others: Any, source: Any, *, averaged: bool = False
+    ) -> dict[str, jax.Array]:
+        """Returns the sums of the loss and of the task's `figures`, over `scored_size` examples.
+
+        With `averaged`, a classifier's logits are the mean over several views of each image.
+        """
         size, task = data.size(source), self.task
 
         def one(number: jax.Array, rows: jax.Array | None) -> dict[str, jax.Array]:
             key, sample = (_stream(jax.random.key(0), n, number) for n in (_LOSS, _SAMPLE))
             model = self.form.merge(params, others, training=False)
             batch = self.batch(source, rows, sample)
-            losses, hits, _ = self._judge(model, batch, key, train=False)
+            losses, hits, _ = self._judge(model, batch, key, train=False, averaged=averaged)
             found = {"loss": losses} if task.loss else {"loss": losses, "accuracy": hits}
             if task.metric is not None:
                 found["metric"] = _scalar("metric", _call(task.metric, model, batch, key, False))
@@ -222,7 +230,7 @@ class Learner:
         return jax.tree.map(lambda *values: jnp.concatenate(values).sum(), *parts)
 
     def _judge(
-        self, model: Any, batch: Any, key: jax.Array, *, train: bool
+        self, model: Any, batch: Any, key: jax.Array, *, train: bool, averaged: bool = False
     ) -> tuple[Any, Any, Any]:
         """Returns the loss and, for a classifier, each example's own and whether it is right."""
         if self.task.loss is not None:
@@ -230,8 +238,16 @@ class Learner:
             loss, returned = result if isinstance(result, tuple) else (result, None)
             return _scalar("loss", loss), jnp.zeros(()), returned
         inputs, labels = batch
-        logits, returned = self.form.logits(model, inputs, key)
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels)
+        if averaged:
+            views = augmentation.views(inputs)
+            each = jax.lax.map(lambda view: self.form.logits(model, view, key)[0], views)
+            logits, returned = each.mean(axis=0), None
+        else:
+            logits, returned = self.form.logits(model, inputs, key)
+        logits = logits.astype(jnp.float32)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        if train and (share := self.task.label_smoothing):
+            losses = (1 - share) * losses - share * jax.nn.log_softmax(logits).mean(axis=-1)
         return losses, logits.argmax(-1) == labels, returned
 
     def classes(self, seed: int) -> int:

@@ -79,7 +79,9 @@ def make(config: TrainConfig, task: Task | None, optimizer: Any) -> Plan:
     elif given := [name for name in (*_NETWORK, *_DATA, "pretrained") if getattr(config, name)]:
         raise UserError(f"`{given[0]}` does not apply to a task of your own. Leave it out.")
     else:
-        task = task._replace(augment=task.augment or config.augment).checked()
+        chosen = {name: getattr(config, name) for name in ("augment", "label_smoothing")}
+        task = task._replace(**{name: x for name, x in chosen.items() if x}).checked()
+        settings["augment"] = bool(config.augment)
         images, rates = {}, catalogue.Rates()
 
     sizes = {name: settings[name] for name in ("batch_size", "epochs", "steps")}

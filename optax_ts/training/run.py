@@ -175,11 +175,17 @@ class _Run:
             "images_per_second": speed,
             **self.images,
         }
+        averaged = ""
+        if learner.task.augment == "alternating" and learner.task.loss is None:
+            scores = self.program.engine.score(self.loop.state, self.test, averaged=True)
+            summary["averaged_test_accuracy"] = accuracy = float(scores["test_accuracy"][0])
+            averaged = f" ({accuracy:.2%} averaged over flips and shifts)"
         cluster.from_leader(
             lambda: results.write_final(self.out, self.loop.state, self.history, summary)
         )
         pace = f", {speed:,.0f} {'images' if self.images else 'examples'} a second" if speed else ""
-        self.console.print(f"{_outcome(last).capitalize()}{pace}. Results are in {self.out}")
+        outcome = _outcome(last).capitalize() + averaged
+        self.console.print(f"{outcome}{pace}. Results are in {self.out}")
         guessing = 0.99 * math.log(len(self.images["classes"])) if self.images else math.inf
         if last["train_loss"] > guessing and last["step"] >= 100:
             blew_up = self.onset.steps is not None

@@ -1,12 +1,13 @@
 """A task: a model from a seed, its data, a loss and a metric. It knows no optimizer."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from optax_ts.training import data
+from optax_ts.training.checks import check
 from optax_ts.training.errors import UserError
 
 
@@ -26,6 +27,9 @@ class Task(NamedTuple):
         metric: `metric(model, batch)`, a scalar to report beside the loss. It may also have the
             parameters `key` and `train`.
         augment: Whether to flip and crop the training images, which come first in a batch.
+            "alternating" is a milder form for short runs: each image is mirrored in every second
+            epoch, and shifted half as far.
+        label_smoothing: The share of a classifier's training label that is spread over all classes.
     """
 
     make_model: Callable[[int], Any]
@@ -33,7 +37,8 @@ class Task(NamedTuple):
     test: Any
     loss: Callable[..., Any] | None = None
     metric: Callable[..., Any] | None = None
-    augment: bool = False
+    augment: bool | Literal["alternating"] = False
+    label_smoothing: float = 0.0
 
     @property
     def figures(self) -> list[str]:
@@ -44,7 +49,19 @@ class Task(NamedTuple):
         """Returns the task with its data as arrays, or refuses data that cannot be trained on."""
         if not callable(self.make_model):
             raise UserError("`make_model` is not a function. Pass one that takes a seed.")
-        return self._replace(train=self._arrays("train"), test=self._arrays("test"))
+        smoothing = check("label_smoothing", self.label_smoothing) or 0.0
+        if smoothing and self.loss is not None:
+            raise UserError(
+                "`label_smoothing` does not apply to a `loss` of your own. Put it there."
+            )
+        return self._replace(
+            train=self._arrays("train"),
+            test=self._arrays("test"),
+            augment=self.augment
+            if self.augment == "alternating"
+            else check("augment", self.augment),
+            label_smoothing=smoothing,
+        )
 
     def _arrays(self, name: str) -> Any:
         source = getattr(self, name)

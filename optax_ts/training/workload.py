@@ -1,5 +1,6 @@
 """From options to a task: the data set and the network that they name."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -8,13 +9,15 @@ from optax_ts.training import catalogue, data, models
 from optax_ts.training.config import Resolved, TaskConfig
 from optax_ts.training.task import Task
 
+_WHITENING_PIXELS = 3_000_000
+
 
 class Workload(NamedTuple):
     """An image classifier's task, with all that options left open filled in.
 
     Attributes:
         task: The network and the data.
-        options: The data set, the network's name and width, and the length and the batch size.
+        options: Those whose defaults depend on the data set and the network.
         precision: What the network computes in.
         images: What it takes to use the trained network on other images, as JSON values.
     """
@@ -47,7 +50,7 @@ def load(config: TaskConfig) -> Workload:
     shape = train.inputs.shape[1:]
 
     def make_model(seed: int) -> models.ImageClassifier:
-        return models.build(
+        model = models.build(
             options.model,
             shape,
             width=options.width,
@@ -56,6 +59,10 @@ def load(config: TaskConfig) -> Workload:
             seed=seed,
             num_classes=len(classes),
         )
+        if isinstance(model, models.FastCNN):  # Your own images may be in order of class.
+            stride = math.ceil(train.inputs.size / _WHITENING_PIXELS)
+            model.whiten(train.inputs[::stride] * train.scale - train.mean)
+        return model
 
     images_facts = {
         "classes": list(classes),
@@ -63,9 +70,9 @@ def load(config: TaskConfig) -> Workload:
         "pixel_scale": float(train.scale),
         "pixel_mean": train.mean.ravel().tolist(),
     }
-    return Workload(
-        Task(make_model, train, test, augment=config.augment), options, precision, images_facts
-    )
+    augment = options.augment and (catalogue.MODELS[options.model].augment or True)
+    task = Task(make_model, train, test, None, None, augment, options.label_smoothing or 0.0)
+    return Workload(task, options, precision, images_facts)
 
 
 def _precision(given: str) -> str:

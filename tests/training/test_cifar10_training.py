@@ -19,8 +19,9 @@ def run(cifar10_dir, tmp_path, record_property):
     def run(**options):
         where = {"dataset": "cifar10", "data_dir": cifar10_dir, "out": tmp_path, "devices": 1}
         summary = train(TrainConfig(**where, **options))
-        for name in "test_accuracy", "images_per_second":
-            record_property(name, summary[name])
+        for name in "test_accuracy", "averaged_test_accuracy", "train_seconds":
+            if name in summary:
+                record_property(name, summary[name])
         return summary
 
     return run
@@ -77,3 +78,10 @@ def test_full_size_networks_on_a_gpu(run, model, options, floor):
         except OSError:
             pytest.skip(f"{REPOSITORY} is not in Hugging Face's cache")
     assert run(model=model, **options)["test_accuracy"] >= floor
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="JAX sees no GPU")
+def test_fast_cnn_reaches_94_percent_on_a_gpu(run):
+    summary = run(model="fast-cnn", epochs=10, optimizer="preconditioned-two-step")
+    assert summary["averaged_test_accuracy"] >= 0.94

@@ -234,7 +234,7 @@ def test_augmentation_gives_every_mirror_and_shift_and_nothing_else():
     image = np.arange(1.0, 65, dtype=np.float32).reshape(8, 8, 1)
     padded = [np.pad(view, ((1, 1), (1, 1), (0, 0))) for view in (image, image[:, ::-1])]
     allowed = {p[i : i + 8, j : j + 8].tobytes() for p in padded for i, j in np.ndindex(3, 3)}
-    batch = data.flip_and_crop(jax.random.key(0), jnp.broadcast_to(image, (400, 8, 8, 1)))
+    batch = augmentation.flip_and_crop(jax.random.key(0), jnp.broadcast_to(image, (400, 8, 8, 1)))
     assert {row.tobytes() for row in np.asarray(batch)} == allowed
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from optax_ts.training import catalogue, folder, workload
 from optax_ts.training.checks import choose
-from optax_ts.training.comparison import studies
+from optax_ts.training.comparison import claims, studies
 from optax_ts.training.comparison.protocol import compare
 from optax_ts.training.comparison.trials import OutOfTime
 from optax_ts.training.config import CompareConfig
@@ -22,7 +22,7 @@ def run_comparison(config: CompareConfig) -> str:
     try:
         if config.study == "suite":
             _run_suite(config, out)
-        for part in _parts(config):
+        for part in _parts(config, out):
             if config.minutes is not None:
                 left = config.minutes - (time.monotonic() - begun) / 60
                 part = dataclasses.replace(part, minutes=left)
@@ -48,7 +48,7 @@ def _run_suite(config: CompareConfig, out: Path) -> None:
     )
 
 
-def _parts(config: CompareConfig) -> list[CompareConfig]:
+def _parts(config: CompareConfig, out: Path) -> list[CompareConfig]:
     """Returns the options of each comparison. Given options override a study's."""
     if config.study == "suite":
         return []
@@ -62,26 +62,36 @@ def _parts(config: CompareConfig) -> list[CompareConfig]:
         raise UserError("This study has its own optimizers. Leave out `optimizers` and `schedule`.")
     sizes, parts = studies.SIZES[config.study, config.scale], []
     for model in sizes if config.model is None else [choose("model", config.model, sizes)]:
-        options = {k: v for k, v in sizes[model].items() if getattr(config, k) in (None, False)}
+        size = _begun_size(out / model) or sizes[model]
+        options = {k: v for k, v in size.items() if getattr(config, k) in (None, False)}
         options |= {"dataset": "cifar10", "model": model, "schedule": "halving"}
         parts.append(dataclasses.replace(config, **options))
     return parts
+
+
+def _begun_size(out: Path) -> dict[str, Any] | None:
+    """Returns the size at which a network's comparison was begun, if it was."""
+    if not folder.stored_setting(out, "study"):
+        return None
+    names = "epochs steps width pretrained batch_size trials seeds validation_size train_size"
+    size = {name: folder.stored_setting(out, name) for name in names.split()}
+    return size | {"train_size": size["train_size"] + size["validation_size"]}
 
 
 def _compare_in_study(config: CompareConfig, study: str, out: Path) -> None:
     folder.check_study(out, "networks")
     options = config.resolved()
     print(f"{options.model}, {options.epochs} epochs")
-    entries = studies.contenders(study, options.model)
+    begun = folder.stored_setting(out / options.model, "optimizers")
+    entries = studies.contenders(study, options.model, begun)
     summary = _compare(config, out / options.model, entries, spacing=studies.SPACING)
     if study == "paper":
-        verdicts = studies.verdicts(summary)
-        print(*(f"{claim}: {verdict}" for claim, verdict in verdicts.items()), sep="\n")
+        print(*claims.verdicts(summary).values(), sep="\n")
     # From all the networks that have finished, which other commands may have run.
     paths = folder.study_summaries(out, catalogue.MODELS)
     overview = {
         name: {"test_accuracy": {k: row["test_accuracy"] for k, row in one["optimizers"].items()}}
-        | ({"verdicts": studies.verdicts(one)} if one["settings"].get("study") == "paper" else {})
+        | ({"verdicts": claims.verdicts(one)} if one["settings"].get("study") == "paper" else {})
         for name, one in ((path.parent.name, folder.read_json(path)) for path in paths)
     }
     folder.write_json(
@@ -97,7 +107,7 @@ def _compare(config: CompareConfig, out: Path, entries: Any, **more: Any) -> dic
         "pretrained": config.pretrained,
         "precision": work.precision,
     }
-    passed = "steps trials schedule validation_size target step_ratio augment seed minutes"
+    passed = "steps trials schedule validation_size target step_ratio seed minutes"
     return compare(
         work.task.make_model,
         work.task.train,
@@ -107,6 +117,8 @@ def _compare(config: CompareConfig, out: Path, entries: Any, **more: Any) -> dic
         batch_size=work.options.batch_size,
         seeds=config.seeds or 5,
         rates=work.rates,
+        augment=work.task.augment,
+        label_smoothing=work.task.label_smoothing,
         out=out,
         task=described,
         **{name: getattr(config, name) for name in passed.split()},

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -45,7 +45,8 @@ def compare(
     validation_size: float | None = None,
     target: float | None = None,
     step_ratio: bool = False,
-    augment: bool = False,
+    augment: bool | Literal["alternating"] = False,
+    label_smoothing: float = 0.0,
     seed: int = 0,
     out: Path | str | None = None,
     minutes: float | None = None,
@@ -78,7 +79,8 @@ def compare(
             2% of the best optimizer's last.
         step_ratio: Whether to run the winners at a half and a quarter of the length too, and
             report each one's steps over those of the first, to reach the same loss.
-        augment: Whether to flip and crop training images.
+        augment: Whether to flip and crop training images, as in `Task`.
+        label_smoothing: As in `Task`.
         seed: The seed of tuning. The final runs take those that follow it.
         out: A folder for the results. If it holds this comparison, that one goes on.
         minutes: Raise `OutOfTime` at the first score after this long. Needs `out`.
@@ -88,7 +90,7 @@ def compare(
     Returns:
         The contents of summary.json.
     """
-    epochs, steps, batch_size, trials, spacing, seeds, seed, target, out, augment = (
+    epochs, steps, batch_size, trials, spacing, seeds, seed, target, out = (
         check(name, value)
         for name, value in {
             "epochs": epochs,
@@ -100,12 +102,11 @@ def compare(
             "seed": seed,
             "target": target,
             "out": out,
-            "augment": augment,
         }.items()
     )
     deadline = deadline_after(minutes, out)
     schedule = check("schedule", schedule) or folder.stored_setting(out, "schedule") or "linear"
-    whole = Task(make_model, train, test, loss, metric, augment).checked()
+    whole = Task(make_model, train, test, loss, metric, augment, label_smoothing).checked()
     train, validation = data.hold_out(whole.train, check("validation_size", validation_size))
     learner = Learner(
         whole._replace(train=train), seed, batch_size=batch_size, epochs=epochs, steps=steps
@@ -143,7 +144,8 @@ def compare(
         "train_size": learner.size or None,
         "validation_size": data.size(validation) or None,
         "test_size": data.size(whole.test) or None,
-        "augment": augment,
+        "augment": whole.augment,
+        "label_smoothing": whole.label_smoothing or None,
         "seed": seed,
         "data_checksum": data.fingerprint(whole.train, whole.test),
     }

@@ -9,11 +9,21 @@ from optax_ts.training.checks import choose
 from optax_ts.training.errors import UserError
 from optax_ts.training.models.alexnet import AlexNet
 from optax_ts.training.models.efficientnet import EfficientNetV2
+from optax_ts.training.models.fast import FastCNN
 from optax_ts.training.models.layers import ImageClassifier
 from optax_ts.training.models.small import MLP, SmallCNN
 from optax_ts.training.models.vgg import VGG16
 
-__all__ = ["MLP", "VGG16", "AlexNet", "EfficientNetV2", "ImageClassifier", "SmallCNN", "build"]
+__all__ = [
+    "MLP",
+    "VGG16",
+    "AlexNet",
+    "EfficientNetV2",
+    "FastCNN",
+    "ImageClassifier",
+    "SmallCNN",
+    "build",
+]
 
 
 def build(

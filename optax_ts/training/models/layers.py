@@ -14,6 +14,8 @@ from jax.typing import DTypeLike
 from optax_ts.training.conv import conv_general_dilated
 from optax_ts.training.errors import UserError
 
+_LONE_BIAS_GAIN = 8.0
+
 
 class ImageClassifier(nnx.Module):
     """Maps a batch of images to logits. Floats are taken to be scaled and centred already.
@@ -75,6 +77,16 @@ _BEFORE_RELU = _uniform(gain=2.0)
 _BEFORE_SOFTMAX = _uniform(gain=1 / 3)
 
 
+def passing(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+    """A kernel whose first filters each copy one input feature. Any others are random."""
+    rows, columns, inputs, outputs = shape
+    copies = np.zeros(shape, dtype)
+    copies[rows // 2, columns // 2] = np.eye(inputs, outputs)
+    if outputs <= inputs:
+        return jax.device_put(copies)
+    return jnp.where(np.arange(outputs) < inputs, copies, _uniform(gain=1.0)(key, shape, dtype))
+
+
 def conv(
     in_features: int,
     out_features: int,
@@ -83,10 +95,11 @@ def conv(
     stride: int = 1,
     groups: int = 1,
     use_bias: bool = False,
+    init: nnx.Initializer = _BEFORE_RELU,
     dtype: DTypeLike,
     rngs: nnx.Rngs,
 ) -> nnx.Conv:
-    """A square convolution with SAME padding and He's initialisation, on the fast path."""
+    """A square convolution with SAME padding, on the fast path. `init` is He's by default."""
     return nnx.Conv(
         in_features,
         out_features,
@@ -95,7 +108,7 @@ def conv(
         feature_group_count=groups,
         use_bias=use_bias,
         dtype=dtype,
-        kernel_init=_BEFORE_RELU,
+        kernel_init=init,
         conv_general_dilated=conv_general_dilated,
         rngs=rngs,
     )
@@ -124,7 +137,6 @@ class _BatchNorm(nnx.BatchNorm):
         *,
         mask: jax.Array | None = None,
     ) -> jax.Array:
-        assert self.scale is not None
         assert self.bias is not None
         if use_running_average is None:
             use_running_average = self.use_running_average
@@ -137,7 +149,10 @@ class _BatchNorm(nnx.BatchNorm):
             for average, value in ((self.mean, mean), (self.var, var)):
                 value = self.momentum * average[...] + (1 - self.momentum) * value
                 average[...] = lax.stop_gradient(value).astype(average.dtype)
-        y = _normalize(x, mean, var, self.scale[...], self.bias[...], self.epsilon)
+        if self.scale is None:
+            y = _normalize(x, mean, var, 1.0, _LONE_BIAS_GAIN * self.bias[...], self.epsilon)
+        else:
+            y = _normalize(x, mean, var, self.scale[...], self.bias[...], self.epsilon)
         return y.astype(self.dtype)
 
 
@@ -157,10 +172,17 @@ def _normalize(
 
 
 def batch_norm(
-    features: int, *, epsilon: float = 1e-5, dtype: DTypeLike, rngs: nnx.Rngs
+    features: int,
+    *,
+    epsilon: float = 1e-5,
+    fixed_scale: bool = False,
+    dtype: DTypeLike,
+    rngs: nnx.Rngs,
 ) -> nnx.BatchNorm:
     """Batch norm with momentum 0.9 and float32 statistics."""
-    return _BatchNorm(features, momentum=0.9, epsilon=epsilon, dtype=dtype, rngs=rngs)
+    return _BatchNorm(
+        features, momentum=0.9, epsilon=epsilon, use_scale=not fixed_scale, dtype=dtype, rngs=rngs
+    )
 
 
 def max_pool(x: jax.Array) -> jax.Array:

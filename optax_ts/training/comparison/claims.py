@@ -1,0 +1,72 @@
+"""The paper's three claims, each judged in a sentence that gives the direction."""
+
+from typing import Any
+
+from optax_ts.training.comparison import measures
+
+# "Slightly better" is read as by at most one point of accuracy.
+_SLIGHT = 0.01
+
+Gap = dict[str, Any]
+
+
+def verdicts(summary: dict[str, Any]) -> dict[str, str]:
+    """Judges the claims on one network, from differences that are paired by seed."""
+    rows = summary["optimizers"]
+    adams = [name for name in rows if name.startswith("adam")]
+    adam = max(adams, key=lambda name: rows[name]["tuned_validation_accuracy"] or 0)
+
+    def lead(rival: str, measure: str = "test_accuracy") -> Gap | None:
+        ours = rows[summary["reference"]]["by_seed"][measure]
+        return measures.difference(ours, rows[rival]["by_seed"][measure])
+
+    return {
+        "beats momentum and Nesterov": _against_momentum(lead("momentum"), lead("nesterov")),
+        "tuned Adam is only slightly better": _against_adam(lead(adam)),
+        "its loss is smoother than Adam's": _smoothness(lead(adam, "roughness")),
+    }
+
+
+def _side(gap: Gap | None) -> int:
+    return {"higher": 1, "lower": -1}.get(gap["verdict"], 0) if gap else 0
+
+
+def _standing(gap: Gap | None, rival: str) -> str:
+    if gap is None:
+        return f"cannot be compared with {rival}"
+    margin = 100 * (gap["high"] - gap["mean"])
+    if not _side(gap):
+        return (
+            f"is level with {rival} within noise ({100 * gap['mean']:+.1f} ± {margin:.1f} points)"
+        )
+    side = "ahead of" if _side(gap) > 0 else "behind"
+    return f"is {100 * abs(gap['mean']):.1f} ± {margin:.1f} points {side} {rival}"
+
+
+def _against_momentum(momentum: Gap | None, nesterov: Gap | None) -> str:
+    worst = min(_side(momentum), _side(nesterov))
+    outcome = {1: "holds", 0: "is not shown", -1: "fails"}[worst]
+    return (
+        f"Algorithm 2 {_standing(momentum, 'momentum')}, and {_standing(nesterov, 'Nesterov')}, "
+        f"so the claim that it beats both {outcome}."
+    )
+
+
+def _against_adam(gap: Gap | None) -> str:
+    if _side(gap) > 0:
+        outcome = "which is better than the paper claims"
+    elif gap and gap["low"] >= -_SLIGHT:
+        outcome = "so the claim that Adam is at most slightly better holds"
+    elif gap and gap["high"] < -_SLIGHT:
+        outcome = "so the claim that Adam is at most slightly better fails"
+    else:
+        outcome = "which leaves open whether Adam is better by more than a point"
+    return f"Algorithm 2 {_standing(gap, 'tuned Adam')}, {outcome}."
+
+
+def _smoothness(gap: Gap | None) -> str:
+    return {
+        -1: "Algorithm 2's loss is smoother than tuned Adam's, as the paper claims.",
+        0: "Algorithm 2's loss is neither smoother nor rougher than tuned Adam's beyond noise.",
+        1: "Algorithm 2's loss is rougher than tuned Adam's, against the paper's claim.",
+    }[_side(gap)]
