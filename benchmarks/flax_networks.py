@@ -64,12 +64,20 @@ class Workload:
             updates, momentum = optimizer.update(grads, momentum)
             return optax.apply_updates(params, updates), others, momentum
 
-        self._step = jax.jit(step, donate_argnums=0)
+        def steps(state: Any, images: jax.Array, labels: jax.Array, count: int) -> Any:
+            def one(i: jax.Array, state: Any) -> Any:
+                # Each step has other images, or XLA would do their first layer's work only once.
+                return step(state, images + 1e-6 * i, labels)
+
+            return jax.lax.fori_loop(0, count, one, state)
+
         self._logits = jax.jit(lambda state, images: nnx.merge(evaluating, *state[:2])(images))
         self._state = jax.block_until_ready((params, others, jax.jit(optimizer.init)(params)))
         random = np.random.default_rng(0)
         self._images = jax.device_put(random.random((batch_size, 32, 32, 3), np.float32) - 0.5)
         self._labels = jax.device_put(random.integers(10, size=batch_size))
+        self._step = jax.jit(step, donate_argnums=0)
+        self._steps = jax.jit(steps, donate_argnums=0)
         self.facts = {
             "device": jax.default_backend(),
             "device_name": jax.devices()[0].device_kind,
@@ -78,8 +86,12 @@ class Workload:
         }
 
     def train(self, steps: int) -> None:
-        for _ in range(steps):
-            self._state = self._step(self._state, self._images, self._labels)
+        """As in `optax-ts train`, a CPU takes all the steps in one call, and a GPU one in each."""
+        if self.facts["device"] == "cpu":
+            self._state = self._steps(self._state, self._images, self._labels, steps)
+        else:
+            for _ in range(steps):
+                self._state = self._step(self._state, self._images, self._labels)
         jax.block_until_ready(self._state)
 
     def evaluate(self, steps: int) -> None:

@@ -25,8 +25,8 @@ NETWORKS = ("fast-cnn", "alexnet", "vgg16", "efficientnetv2")
 BATCH_SIZE = 128
 # Each PyTorch side, with its mode of `torch.compile`. "pytorch" is eager on a CPU.
 TORCH_SIDES = {"pytorch": None, "torch.compile": "default", "cuda-graphs": "reduce-overhead"}
-# The time between waits. A GPU needs a queue of steps to stay busy, and a CPU takes one at a time.
-ROUND_SECONDS = {"cpu": 0.0, "gpu": 0.25}
+# The time between waits. On a CPU it is that of `optax-ts train`.
+ROUND_SECONDS = {"cpu": 3.0, "gpu": 0.25}
 MIN_SAMPLES = 3
 
 

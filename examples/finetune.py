@@ -46,8 +46,9 @@ def main(
     """Fine-tunes the last layers. `size` keeps only that many training and test images."""
     train, test = data.load("cifar10", data_dir, size, size)
     model = models.build("efficientnetv2", (32, 32, 3), pretrained=pretrained)
-    rate = optax.linear_schedule(0.06, 0.0, epochs * (train.size // BATCH_SIZE))
-    optimizer = nnx.Optimizer(model, optax_ts.compact_two_step(rate), wrt=TRAINED)
+    # The recipe sees that the weights are trained already, and moves them less than the new head.
+    recipe = optax_ts.preconditioned_two_step(total_steps=epochs * (train.size // BATCH_SIZE))
+    optimizer = nnx.Optimizer(model, recipe, wrt=TRAINED)
 
     for epoch in range(1, epochs + 1):
         model.train()

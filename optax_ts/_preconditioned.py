@@ -34,9 +34,10 @@ def preconditioned_two_step(
     needs `params`.
 
     Args:
-        total_steps: The number of updates in the run. The rate warms up, falls to 0 there, and
-            slowly rises again if the run goes on. None is a run without an end. To cool such a run
-            down, give its state to a recipe whose `total_steps` is the update to end on.
+        total_steps: The number of times that `update` will be called: the epochs times the
+            batches in an epoch. The rate warms up, falls to 0 at that update, and slowly rises
+            again if the run goes on. None is a run without an end. To finish such a run, give its
+            state to a recipe whose `total_steps` is the update to end on.
         learning_rate: The highest rate, which is about the share of its own size by which a square
             matrix moves in a step. A convolution moves twice as far, and all weights less far while
             they bounce. By default it is `1.1 / sqrt(total_steps + 100)`; trained matrices then
@@ -97,9 +98,11 @@ def whitened_two_step(
     Dense convolutions in two or three dimensions gain nothing from this, and are orthogonalised.
 
     Args:
-        total_steps: As for `preconditioned_two_step`, as are the next six.
-        learning_rate: The highest rate.
-        rho0: 1 + momentum.
+        total_steps: The number of updates in the run, or None if it is not known. The rate warms
+            up, and falls to 0 at that update. It, and the next six, are as for
+            `preconditioned_two_step`.
+        learning_rate: The highest rate; by default `1.1 / sqrt(total_steps + 100)`.
+        rho0: 1 + momentum. Passing any of the three coefficients fixes them all.
         sigma0: Coefficient of the current gradient.
         sigma1: Coefficient of the previous gradient.
         shrinkage: Weight decay, in units of the squared rate.

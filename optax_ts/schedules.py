@@ -125,20 +125,20 @@ def hold_stable(
     """Holds rising `rho0` and `sigma0` inside the stability region (line 3 of Algorithm 2).
 
     With h = learning_rate * curvature and m = rho0 - 1, the region is `h sigma1 < 1 - m` and
-    `h (sigma0 - sigma1) < 2 (1 + m)`, with m below 1. At each step, each of the two weights goes
+    `h (sigma0 - sigma1) < 2 (1 + m)`, with m below 1. At each step, each of the two ramps goes
     at most 90% of the way from its value at step 0 to that boundary. The boundary recedes as the
-    rate falls, and the weights then go on rising. Neither is pushed below its start, so a rate that
-    is too high for the starting weights stays so; `stability.check_schedule` finds that.
+    rate falls, and the ramps then go on rising. Neither is pushed below its start, so a rate that
+    is too high at the start stays so; `stability.check_schedule` finds that.
 
     Args:
-        learning_rate: The rate that the weights will be used with.
+        learning_rate: The rate that the coefficients will be used with.
         curvature: The largest Hessian eigenvalue to be stable for.
         rho0: The schedule to hold.
         sigma0: The schedule to hold.
         sigma1: Passed on unchanged; by default minus half of the first `sigma0`.
 
     Returns:
-        Weights to unpack into an optimizer.
+        Coefficients to unpack into an optimizer.
 
     Examples:
         >>> held = hold_stable(0.1, 5.0, rho0=rho0_ramp(1.9, 2.0, 1000), sigma1=0.1)
@@ -222,15 +222,15 @@ def algorithm2(
     _scalars.check_positive(rho0_steps=rho0_steps)
 
     rate = halving_rate(learning_rate, _scalars.as_float(decay_epochs) * epoch, decay_rate)
-    weights = Weights(
+    coefficients = Weights(
         rho0=rho0_ramp(rho0, rho0_end, rho0_steps),
         sigma0=sigma0_ramp(sigma0, sigma0_end, sigma0_steps),
         sigma1=sigma1,
     )
     if curvature is not None:
-        weights = hold_stable(rate, curvature, **weights)
+        coefficients = hold_stable(rate, curvature, **coefficients)
         _check_start(learning_rate, curvature, rho0, sigma0, sigma1)
-    return Algorithm2(learning_rate=rate, **weights)
+    return Algorithm2(learning_rate=rate, **coefficients)
 
 
 def _raised_by_half(sigma0: ArrayLike, sigma1: ArrayLike) -> jax.Array:

@@ -53,3 +53,14 @@ def test_a_sharded_run_resumes_bit_for_bit(tmp_path, capsys):
 def test_the_command_line_is_built(name):
     with pytest.raises(SystemExit, match="0"):
         tyro.cli(example(name), args=["--help"])
+
+
+@pytest.mark.long
+def test_the_pinn_finds_its_constant():
+    assert example("pinn")() == pytest.approx(0.1, rel=0.01)
+
+
+@pytest.mark.long
+def test_the_transformer_is_read_as_a_stack_and_sorts(capsys):
+    assert example("transformer")() > 0.99
+    assert "stack in out out" in capsys.readouterr().out

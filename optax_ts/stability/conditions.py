@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from optax_ts.stability.inputs import checked, checked_curvature, checked_rate, checked_weights
+from optax_ts.stability.inputs import checked, checked_coefficients, checked_curvature, checked_rate
 from optax_ts.stability.lattice import ratio
 from optax_ts.stability.polynomial import Polynomial
 
@@ -91,12 +91,15 @@ def check_conditions(
     sigma1: ArrayLike | None = None,
     previous_sigma0: ArrayLike | None = None,
 ) -> Report:
-    """Test each of the paper's conditions on the weights.
+    """Test each of the paper's conditions on the coefficients.
 
     Args:
         learning_rate: The learning rate, 0 or more.
         curvature: An eigenvalue of the Hessian, 0 or more.
-        rho0, rho1, sigma0, sigma1: The weights, as in `is_stable`.
+        rho0: The coefficient of `u[k]`, which is 1 + momentum.
+        rho1: The coefficient of `u[k-1]`; by default `1 - rho0`.
+        sigma0: The coefficient of `g[k]`.
+        sigma1: The coefficient of `g[k-1]`; by default `-sigma0 / 2`.
         previous_sigma0: `sigma0` one step earlier, for (11). `None` means that it is constant.
 
     Returns:
@@ -107,13 +110,13 @@ def check_conditions(
         >>> bool(report.stable), bool(report.gamma2.holds), bool(report.gamma1.holds)
         (False, False, True)
     """
-    weights = checked_weights(rho0, rho1, sigma0, sigma1)
+    coefficients = checked_coefficients(rho0, rho1, sigma0, sigma1)
     previous = sigma0 if previous_sigma0 is None else previous_sigma0
     return build_report(
         checked("previous_sigma0", previous),
         checked_rate(learning_rate),
         checked_curvature(curvature),
-        *weights,
+        *coefficients,
     )
 
 

@@ -1,4 +1,4 @@
-"""Choosing the weights: the fastest ones, and ones that are stable by construction."""
+"""Choosing the coefficients: the fastest ones, and ones that are stable by construction."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ class Setting(NamedTuple):
 
     Attributes:
         learning_rate: The learning rate.
-        weights: `rho0`, `sigma0` and `sigma1`. `rho1` is left to be `1 - rho0`.
+        weights: The coefficients `rho0`, `sigma0` and `sigma1`. `rho1` is left to be `1 - rho0`.
     """
 
     learning_rate: jax.Array
@@ -28,7 +28,7 @@ class Setting(NamedTuple):
 
 
 def fastest_setting(min_curvature: ArrayLike, max_curvature: ArrayLike) -> Setting:
-    """Give the rate and weights whose worst convergence rate over a range of curvatures is least.
+    """Give the setting whose worst convergence rate over a range of curvatures is least.
 
     They are Polyak's heavy ball. With `k = sqrt(max_curvature / min_curvature)`, the convergence
     rate is `(k - 1) / (k + 1)` over the whole range. Stability ends at a curvature of
@@ -42,8 +42,8 @@ def fastest_setting(min_curvature: ArrayLike, max_curvature: ArrayLike) -> Setti
         A `Setting` in the broadcast shape of the arguments.
 
     Examples:
-        >>> rate, weights = fastest_setting(1.0, 9.0)
-        >>> print(f"{rate:.2f} {weights['rho0']:.2f}")
+        >>> rate, coefficients = fastest_setting(1.0, 9.0)
+        >>> print(f"{rate:.2f} {coefficients['rho0']:.2f}")
         0.25 1.25
     """
     low = _checked_positive("min_curvature", min_curvature)
@@ -57,7 +57,7 @@ def fastest_setting(min_curvature: ArrayLike, max_curvature: ArrayLike) -> Setti
 def stable_setting(raw: Vectors, curvature: ArrayLike) -> Setting:
     """Map any three real numbers smoothly to a setting that is stable up to `curvature`.
 
-    Use it to search or learn weights without constraints. The three numbers set the momentum
+    Use it to search or learn coefficients without constraints. The three numbers set the momentum
     `rho0 - 1` in (-1, 1); `sigma1`, with `sigma0 = 1 - sigma1`; and the learning rate as a fraction
     of its limit. Up to the unit of the learning rate, that reaches every consistent method that is
     stable on the whole range, except within 1e-4 of an edge or with `|sigma1| >= 1000`.
@@ -71,8 +71,8 @@ def stable_setting(raw: Vectors, curvature: ArrayLike) -> Setting:
 
     Examples:
         >>> from optax_ts.stability import is_stable
-        >>> rate, weights = stable_setting([1e30, -4.0, 1e30], 10.0)
-        >>> bool(is_stable(rate, 10.0, **weights))
+        >>> rate, coefficients = stable_setting([1e30, -4.0, 1e30], 10.0)
+        >>> bool(is_stable(rate, 10.0, **coefficients))
         True
     """
     numbers = checked("raw", raw)
@@ -96,8 +96,8 @@ def _fastest_setting(min_curvature: ArrayLike, max_curvature: ArrayLike) -> Sett
     inside = 1 - 16 * float(jnp.finfo(low.dtype).eps)
     rho0 = jnp.minimum(1 + ((high - low) / total / total) ** 2, 2 * inside)
     rate = jnp.minimum((2 / total) ** 2, inside * max_learning_rate(high, rho0=rho0, sigma1=0.0))
-    weights = {"rho0": rho0, "sigma0": jnp.ones_like(rate), "sigma1": jnp.zeros_like(rate)}
-    return Setting(rate, weights)
+    coefficients = {"rho0": rho0, "sigma0": jnp.ones_like(rate), "sigma1": jnp.zeros_like(rate)}
+    return Setting(rate, coefficients)
 
 
 @jax.jit
@@ -105,7 +105,9 @@ def _stable_setting(raw: jax.Array, curvature: ArrayLike) -> Setting:
     momentum, lag, fraction, top = as_floats(raw[..., 0], raw[..., 1], raw[..., 2], curvature)
     rho0 = 1 + (1 - _CLEARANCE) * jnp.tanh(momentum)
     sigma1 = _MAX_SIGMA1 * jnp.tanh(lag / _MAX_SIGMA1)
-    # The barrier stops the compiler from finding the limit for weights that are not yet rounded.
-    weights = jax.lax.optimization_barrier({"rho0": rho0, "sigma0": 1 - sigma1, "sigma1": sigma1})
+    # The barrier stops the compiler from finding the limit of coefficients not yet rounded.
+    coefficients = jax.lax.optimization_barrier(
+        {"rho0": rho0, "sigma0": 1 - sigma1, "sigma1": sigma1}
+    )
     fraction = _CLEARANCE + (1 - 2 * _CLEARANCE) * jax.nn.sigmoid(fraction)
-    return Setting(fraction * max_learning_rate(top, **weights), weights)
+    return Setting(fraction * max_learning_rate(top, **coefficients), coefficients)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -84,8 +84,12 @@ def diagnose(
         try:
             if response.polynomial is None:
                 return _without_theory(objective, response, grad, max_products - 2, start)
+            if hopeless := _hopeless(objective, response):
+                return hopeless
             rate = _rate(response) if learning_rate is None else float(learning_rate)
-            return _by_theory(objective, response, rate, max_products - 1, start)
+            limits = _limits(response)
+            del response, grad  # The eigensolver needs their memory.
+            return _by_theory(objective, limits, rate, max_products - 1, start)
         except NotFinite as error:
             return _fault(objective, "the curvature", ~np.isfinite(error.product))
 
@@ -123,41 +127,58 @@ def _fault(objective: Objective, place: str, bad: np.ndarray) -> Diagnosis:
     return Diagnosis(not_finite=(place, tuple(names)))
 
 
-def _by_theory(
-    objective: Objective, response: probing.Response, rate: float | None, budget: int, start: Any
-) -> Diagnosis:
-    """Scales the Hessian by each weight's own limit, so that the edge is an eigenvalue of 1."""
-    polynomial = response.polynomial
-    settling, flipping, damping = polynomial.margins()
-    gain, momentum = polynomial.sigma0, response.momentum
-    lagging, live = damping.slope < -_ROUNDING * abs(gain), gain != 0
+def _hopeless(objective: Objective, response: probing.Response) -> Diagnosis | None:
+    """Reports an optimizer that is unstable at every rate."""
+    settling, _, damping = response.polynomial.margins()
+    gain = response.polynomial.sigma0
     undamped = (damping.offset < _ROUNDING) & (damping.slope < _ROUNDING * abs(gain))
-    for condition, hopeless in (
+    for condition, broken in (
         ("uphill", (settling.slope <= _ROUNDING * abs(gain)) | (gain < 0)),
         ("(7c)", undamped | (damping.offset < -_ROUNDING) | (settling.offset < -1e-6)),
-        ("(7c)", momentum <= -1),
+        ("(7c)", response.momentum <= -1),
     ):
-        if (hopeless & live).any():
-            layers = _layers(objective, hopeless & live)
-            return Diagnosis(math.inf, condition=condition, layers=layers)
+        if (live := broken & (gain != 0)).any():
+            return Diagnosis(math.inf, condition=condition, layers=_layers(objective, live))
+    return None
 
+
+class _Limits(NamedTuple):
+    """For each weight: the edge is where `root H root + decay` has an eigenvalue of 1."""
+
+    root: np.ndarray
+    decay: np.ndarray
+    swings: np.ndarray  # Whether (10a) sets its limit, and not (10b).
+    clipping: float
+    adaptive: bool
+
+
+def _limits(response: probing.Response) -> _Limits:
+    _, flipping, damping = response.polynomial.margins()
+    lagging = damping.slope < -_ROUNDING * abs(response.polynomial.sigma0)
     # Weight decay uses up a part of the limit for flipping, whatever the curvature.
-    limit = 2 * (1 + momentum)
+    limit = 2 * (1 + response.momentum)
     flip, decay = -flipping.slope / limit, np.maximum(1 - flipping.offset / limit, 0)
     swing = np.where(lagging, -damping.slope / damping.offset, 0)
     swings = swing * (1 - decay) > np.maximum(flip, 0)
     root, decay = np.sqrt(np.where(swings, swing, flip)), np.where(swings, 0, decay)
+    return _Limits(root, decay, swings, response.clipping, response.adaptive)
+
+
+def _by_theory(
+    objective: Objective, limits: _Limits, rate: float | None, budget: int, start: Any
+) -> Diagnosis:
+    root, decay, swings, clipping, adaptive = limits
     unclipped, direction = curvature.top_eigenpair(
         lambda v: root * objective.product(root * v) + decay * v, objective, budget, start=start
     )
     # An adaptive optimizer undoes steady clipping, so its limit is that of the clipped gradient.
-    ratio = unclipped * response.clipping if response.adaptive else unclipped
+    ratio = unclipped * clipping if adaptive else unclipped
     return Diagnosis(
         ratio,
         edge_rate=rate / ratio if rate and ratio > 0 else None,
         condition="(10a)" if (direction**2)[swings].sum() > 0.5 else "(10b)",
         layers=_layers(objective, direction**2),
-        clipping=response.clipping,
+        clipping=clipping,
         unclipped_ratio=unclipped,
         direction=direction,
     )

@@ -54,8 +54,10 @@ def checked_rate(value: Any) -> Any:
     return checked_nonnegative("learning_rate", value, remedy)
 
 
-def checked_weights(rho0: Any, rho1: Any, sigma0: Any, sigma1: Any) -> tuple[Any, Any, Any, Any]:
-    """Check the four weights, of which `rho1` and `sigma1` may be `None`."""
+def checked_coefficients(
+    rho0: Any, rho1: Any, sigma0: Any, sigma1: Any
+) -> tuple[Any, Any, Any, Any]:
+    """Check the four coefficients, of which `rho1` and `sigma1` may be `None`."""
     sigma0 = checked("sigma0", sigma0)
     return (
         checked("rho0", rho0),

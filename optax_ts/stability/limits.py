@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optax_ts.stability.inputs import checked_curvature, checked_rate, checked_weights
+from optax_ts.stability.inputs import checked_coefficients, checked_curvature, checked_rate
 from optax_ts.stability.polynomial import Polynomial
 
 
@@ -29,11 +29,11 @@ def is_stable(
     Args:
         learning_rate: The learning rate, 0 or more.
         curvature: An eigenvalue of the Hessian, 0 or more.
-        rho0: The weight of `u[k]`.
-        rho1: The weight of `u[k-1]`. `None`, or a value within rounding of `1 - rho0`, means
+        rho0: The coefficient of `u[k]`.
+        rho1: The coefficient of `u[k-1]`. `None`, or a value within rounding of `1 - rho0`, means
             exactly `1 - rho0`.
-        sigma0: The weight of `g[k]`.
-        sigma1: The weight of `g[k-1]`. `None` means `-sigma0 / 2`.
+        sigma0: The coefficient of `g[k]`.
+        sigma1: The coefficient of `g[k-1]`. `None` means `-sigma0 / 2`.
 
     Returns:
         Booleans, in the broadcast shape of the arguments.
@@ -42,8 +42,8 @@ def is_stable(
         >>> is_stable([0.25, 0.26], 10.0).tolist()
         [True, False]
     """
-    weights = checked_weights(rho0, rho1, sigma0, sigma1)
-    return _is_stable(checked_rate(learning_rate), checked_curvature(curvature), *weights)
+    coefficients = checked_coefficients(rho0, rho1, sigma0, sigma1)
+    return _is_stable(checked_rate(learning_rate), checked_curvature(curvature), *coefficients)
 
 
 def convergence_rate(
@@ -63,7 +63,10 @@ def convergence_rate(
     Args:
         learning_rate: The learning rate, 0 or more.
         curvature: An eigenvalue of the Hessian, 0 or more.
-        rho0, rho1, sigma0, sigma1: The weights, as in `is_stable`.
+        rho0: The coefficient of `u[k]`, which is 1 + momentum.
+        rho1: The coefficient of `u[k-1]`; by default `1 - rho0`.
+        sigma0: The coefficient of `g[k]`.
+        sigma1: The coefficient of `g[k-1]`; by default `-sigma0 / 2`.
 
     Returns:
         The factors, in the broadcast shape of the arguments. Smaller is faster.
@@ -72,8 +75,10 @@ def convergence_rate(
         >>> print(f"{convergence_rate(0.1, 10.0, rho0=1.81, sigma1=0.0):.3f}")
         0.900
     """
-    weights = checked_weights(rho0, rho1, sigma0, sigma1)
-    return _convergence_rate(checked_rate(learning_rate), checked_curvature(curvature), *weights)
+    coefficients = checked_coefficients(rho0, rho1, sigma0, sigma1)
+    return _convergence_rate(
+        checked_rate(learning_rate), checked_curvature(curvature), *coefficients
+    )
 
 
 def max_learning_rate(
@@ -88,7 +93,10 @@ def max_learning_rate(
 
     Args:
         curvature: An eigenvalue of the Hessian, 0 or more; usually the largest.
-        rho0, rho1, sigma0, sigma1: The weights, as in `is_stable`.
+        rho0: The coefficient of `u[k]`, which is 1 + momentum.
+        rho1: The coefficient of `u[k-1]`; by default `1 - rho0`.
+        sigma0: The coefficient of `g[k]`.
+        sigma1: The coefficient of `g[k-1]`; by default `-sigma0 / 2`.
 
     Returns:
         The limits, in the broadcast shape of the arguments: 0 where no positive rate is stable, and
@@ -98,8 +106,8 @@ def max_learning_rate(
         >>> print(f"{max_learning_rate(10.0):.2f} {max_learning_rate(10.0, sigma1=0.5):.2f}")
         0.25 0.02
     """
-    weights = checked_weights(rho0, rho1, sigma0, sigma1)
-    return _stable_interval(checked_curvature(curvature), *weights)[1]
+    coefficients = checked_coefficients(rho0, rho1, sigma0, sigma1)
+    return _stable_interval(checked_curvature(curvature), *coefficients)[1]
 
 
 def min_learning_rate(
@@ -112,12 +120,15 @@ def min_learning_rate(
 ) -> jax.Array:
     """Give the lower end of the open interval of stable learning rates.
 
-    It is 0 unless the weights break (7c), as `rho0 > 2` does. Such a method grows when left alone,
-    and only a large enough rate can hold it.
+    It is 0 unless the coefficients break (7c), as `rho0 > 2` does. Such a method grows when left
+    alone, and only a large enough rate can hold it.
 
     Args:
         curvature: An eigenvalue of the Hessian, 0 or more; usually the smallest.
-        rho0, rho1, sigma0, sigma1: The weights, as in `is_stable`.
+        rho0: The coefficient of `u[k]`, which is 1 + momentum.
+        rho1: The coefficient of `u[k-1]`; by default `1 - rho0`.
+        sigma0: The coefficient of `g[k]`.
+        sigma1: The coefficient of `g[k-1]`; by default `-sigma0 / 2`.
 
     Returns:
         The limits, in the broadcast shape of the arguments. Where no positive rate is stable, both
@@ -127,8 +138,8 @@ def min_learning_rate(
         >>> print(f"{min_learning_rate(1.0, rho0=2.1, sigma0=2.0, sigma1=-1.0):.2f}")
         0.10
     """
-    weights = checked_weights(rho0, rho1, sigma0, sigma1)
-    return _stable_interval(checked_curvature(curvature), *weights)[0]
+    coefficients = checked_coefficients(rho0, rho1, sigma0, sigma1)
+    return _stable_interval(checked_curvature(curvature), *coefficients)[0]
 
 
 @jax.jit
@@ -142,8 +153,8 @@ def _convergence_rate(*arguments: Any) -> jax.Array:
 
 
 @jax.jit
-def _stable_interval(curvature: ArrayLike, *weights: Any) -> tuple[jax.Array, jax.Array]:
-    polynomial = Polynomial.of(1.0, curvature, *weights)
+def _stable_interval(curvature: ArrayLike, *coefficients: Any) -> tuple[jax.Array, jax.Array]:
+    polynomial = Polynomial.of(1.0, curvature, *coefficients)
     flat = polynomial.curvature == 0
     divisor = jnp.where(flat, 1, polynomial.curvature)
     lower, upper = jnp.zeros_like(divisor), jnp.full_like(divisor, jnp.inf)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from optax_ts.stability.inputs import checked_curvature, checked_rate, checked_weights
+from optax_ts.stability.inputs import checked_coefficients, checked_curvature, checked_rate
 from optax_ts.stability.lattice import step_up
 from optax_ts.stability.limits import convergence_rate, is_stable
 from optax_ts.stability.polynomial import Polynomial
@@ -87,7 +87,10 @@ def plot_poles(
     Args:
         learning_rate: The learning rate, 0 or more.
         curvature: An eigenvalue of the Hessian, 0 or more.
-        rho0, rho1, sigma0, sigma1: The weights, as in `is_stable`, but single numbers.
+        rho0: The coefficient of `u[k]`, which is 1 + momentum.
+        rho1: The coefficient of `u[k-1]`; by default `1 - rho0`.
+        sigma0: The coefficient of `g[k]`.
+        sigma1: The coefficient of `g[k-1]`; by default `-sigma0 / 2`.
         ax: The axes to draw on. By default, those of a new figure.
 
     Returns:
@@ -126,7 +129,10 @@ def plot_region(
     differential equations draw the same region mirrored, left to right.
 
     Args:
-        rho0, rho1, sigma0, sigma1: The weights, as in `is_stable`, but single numbers.
+        rho0: The coefficient of `u[k]`, which is 1 + momentum.
+        rho1: The coefficient of `u[k-1]`; by default `1 - rho0`.
+        sigma0: The coefficient of `g[k]`.
+        sigma1: The coefficient of `g[k-1]`; by default `-sigma0 / 2`.
         ax: The axes to draw on. By default, those of a new figure.
 
     Returns:
@@ -168,7 +174,10 @@ def plot_convergence_rate(
     Args:
         learning_rate: The learning rate, 0 or more.
         curvatures: The curvatures to draw, as a vector.
-        rho0, rho1, sigma0, sigma1: The weights, as in `is_stable`.
+        rho0: The coefficient of `u[k]`, which is 1 + momentum.
+        rho1: The coefficient of `u[k-1]`; by default `1 - rho0`.
+        sigma0: The coefficient of `g[k]`.
+        sigma1: The coefficient of `g[k-1]`; by default `-sigma0 / 2`.
         label: The name of the curve in the legend.
         ax: The axes to draw on. By default, those of a new figure.
 
@@ -208,7 +217,10 @@ def plot_frequency_response(
     For a consistent method the filter is `(sigma0 + sigma1 / z) / (1 - (rho0 - 1) / z)`.
 
     Args:
-        rho0, rho1, sigma0, sigma1: The weights, as in `is_stable`, but single numbers.
+        rho0: The coefficient of `u[k]`, which is 1 + momentum.
+        rho1: The coefficient of `u[k-1]`; by default `1 - rho0`.
+        sigma0: The coefficient of `g[k]`.
+        sigma1: The coefficient of `g[k-1]`; by default `-sigma0 / 2`.
         label: The name of the curve in the legend.
         ax: The axes to draw on. By default, those of a new figure.
 
@@ -252,11 +264,11 @@ def _curve(ax: "Axes | None", x: ArrayLike, y: ArrayLike, label: str | None) -> 
     return ax
 
 
-def _single_polynomial(*weights: Any) -> Any:
+def _single_polynomial(*coefficients: Any) -> Any:
     """Return the polynomial at `h = 1` with Python floats as fields, for use with NumPy."""
-    polynomial = Polynomial.of(1.0, 1.0, *checked_weights(*weights))
+    polynomial = Polynomial.of(1.0, 1.0, *checked_coefficients(*coefficients))
     if shape := polynomial.rho0.shape:
-        raise ValueError(f"The weights have shape {shape}. Draw one method at a time.")
+        raise ValueError(f"The coefficients have shape {shape}. Draw one method at a time.")
     return jax.tree.map(float, polynomial)
 
 

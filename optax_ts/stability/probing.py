@@ -60,7 +60,7 @@ class Response(NamedTuple):
 
 
 class _Result(NamedTuple):
-    """One update, then the derivatives of its step and state."""
+    """One update, then the derivatives of its step and state. Each is as large as the weights."""
 
     step: Any
     floats: Any
@@ -76,47 +76,61 @@ def probe(
     update = _Update(objective, optimizer, seen, state, value)
     weights = programs.ravel(objective.weights, grad.dtype, np)
     grad = np.where(grad == 0, 1e3 * _TINY, grad)  # Or at a minimum there is nothing to check.
-    real = update(update.floats, grad, weights)
+    step, floats, counters = update(update.floats, grad, weights)[:3]
     impulse = 1 + np.random.default_rng(0).random(grad.size, grad.dtype)  # Rounding averages out.
-    first = update(real.floats, grad_impulse=impulse)
-    following = update(real.floats, grad_impulse=impulse, counters=real.counters)
-    if not (first.d_step.any() and following.d_step.any()):
-        return Response(real.step, obstacle=_IDLE)
-
-    # An idle call lets the preconditioner fade once. A second shows by how much, to undo that. Its
-    # impulse lies along the step, in which direction a normalised step cannot grow.
-    along, live = np.where(first.step < 0, -impulse, impulse), first.d_step != 0
-    fading = update(first.floats, grad_impulse=along).d_step / along / (first.d_step / impulse)
-    a = np.where(live, -first.d_step / impulse / fading, 0)
-    decay, faded = (update(x.floats, weight_impulse=impulse) for x in (real, first))
-    undo = np.where(faded.d_step != 0, decay.d_step / faded.d_step, 1) / impulse
-    c, echo = -decay.d_step * undo, -update(real.floats, d_floats=decay.d_floats).d_step * undo
+    first = update(floats, grad_impulse=impulse)
+    live = first.d_step != 0
+    if not (live.any() and update(floats, grad_impulse=impulse, counters=counters).d_step.any()):
+        return Response(step, obstacle=_IDLE)
+    counts = objective.by_leaf(live)
 
     def mean(x: np.ndarray) -> np.ndarray:
-        return objective.by_leaf(np.where(live, x, 0)) / np.maximum(objective.by_leaf(live), 1)
+        return objective.by_leaf(np.where(live, x, 0)) / np.maximum(counts, 1)
 
-    steps = real.step, update(update.floats, -grad, -weights).step
+    a, steady = _gain(update, first, impulse)
+    c, echo = _decay(update, floats, first.floats, impulse)
+    steps = step, update(update.floats, -grad, -weights).step
     clipping = _clipping(objective, steps, a * grad, c * np.where(np.isinf(weights), 0, weights))
     if not (
         clipping > _LEAST_CLIP
-        and (mean(~(abs(np.log2(fading)) < 1)) < _SLACK).all()
+        and (mean(~steady) < _SLACK).all()
         and np.isin(mean(a > 0), (0, 1)).all()
-        and not objective.by_leaf(real.step != 0)[objective.by_leaf(live) == 0].any()
+        and not objective.by_leaf(step != 0)[counts == 0].any()
     ):
-        return Response(real.step, obstacle=_NOT_LINEAR)
+        return Response(step, obstacle=_NOT_LINEAR)
 
-    lags, last = [], first
+    response, memory, lags = first.d_step, first.d_floats, []
+    del first, steps
     for _ in range(3):
-        last = update(real.floats, d_floats=last.d_floats)
-        lags.append(mean(last.d_step / first.d_step))
+        later, memory = update(floats, d_floats=memory)[3:]
+        lags.append(mean(later / response))
     pole = np.where(abs(lags[0]) > 1e-4, lags[1] / lags[0], 0)
     if not (abs(lags[2] - pole * lags[1]) <= update.noise * (abs(lags[1]) + 1e-3)).all():
-        return Response(real.step, obstacle=_LONG_MEMORY)
+        return Response(step, obstacle=_LONG_MEMORY)
+    shaken = update(floats, 1 + 1e3 * abs(grad), weights).floats
+    adaptive = not np.allclose(update(shaken, grad_impulse=impulse).d_step, response, 1e-6, 0)
     m, b = (np.repeat(x.astype(a.dtype), objective.sizes) for x in (pole, lags[0] - pole))
     fields: Any = 1, 1, 1 + m - c, c + echo - m * c, a, a * b
-    shaken = update(real.floats, 1 + 1e3 * abs(grad), weights).floats
-    adaptive = not np.allclose(update(shaken, grad_impulse=impulse).d_step, first.d_step, 1e-6, 0)
-    return Response(real.step, Polynomial(*fields), m, "", clipping, adaptive, update.rate(real))
+    return Response(step, Polynomial(*fields), m, "", clipping, adaptive, update.rate(floats))
+
+
+def _gain(update: "_Update", first: _Result, impulse: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a, and where it is steady enough to be a preconditioner's.
+
+    An idle call lets the preconditioner fade once. A second shows by how much, to undo that. Its
+    impulse lies along the step, in which direction a normalised step cannot grow.
+    """
+    along, gain = np.where(first.step < 0, -impulse, impulse), first.d_step / impulse
+    fading = update(first.floats, grad_impulse=along).d_step / along / gain
+    return np.where(gain != 0, -gain / fading, 0), abs(np.log2(fading)) < 1
+
+
+def _decay(update: "_Update", floats: Any, faded: Any, impulse: np.ndarray) -> tuple[Any, Any]:
+    """Returns c, and the effect of the same weight one step later. `faded` is as in `_gain`."""
+    now, memory = update(floats, weight_impulse=impulse)[3:]
+    weaker = update(faded, weight_impulse=impulse).d_step
+    undo = -np.where(weaker != 0, now / weaker, 1) / impulse
+    return now * undo, update(floats, d_floats=memory).d_step * undo
 
 
 def _clipping(
@@ -163,7 +177,8 @@ class _Update:
 
         like, held = (widened(seen), programs.shapes(objective.weights)), widened(state)
         floats = [(path, x) for path, x in _leaves.with_paths(state) if _is_float(x)]
-        self.floats = programs.ravel([x for _, x in floats], programs.flat_type(held), np)
+        flat = programs.ravel([x for _, x in floats], programs.flat_type(held), np)
+        self.floats = jax.device_put(flat)
         ends = np.cumsum(programs.sizes(programs.shapes([x for _, x in floats])))
         self._rates = [
             end - 1
@@ -173,30 +188,30 @@ class _Update:
         self._counters = [x for x in jax.tree.leaves(state) if not _is_float(x)]
         epsilons = [float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(held) if _is_float(x)]
         self.noise = max(1e-3, 4 * max(epsilons, default=0))
-        self._zeros = np.zeros(objective.size, objective.dtype)
+        # Made once, as fresh memory costs more than the arithmetic on it.
+        zeros = np.zeros(objective.size, objective.dtype)
+        self._idle = (jax.device_put(zeros + _TINY),) * 2
+        self._still = jax.device_put(np.zeros_like(flat)), *(jax.device_put(zeros),) * 2
         self._call = programs.bind((_update,), optimizer, objective.loss, value, *like, held)
 
-    def rate(self, result: _Result) -> float | None:
-        """Returns the rate that the state names after an update, if it names just one."""
-        return float(result.floats[self._rates[0]]) if len(self._rates) == 1 else None
+    def rate(self, floats: jax.Array) -> float | None:
+        """Returns the rate that a state names, if it names just one."""
+        return float(floats[self._rates[0]]) if len(self._rates) == 1 else None
 
     def __call__(
         self,
-        floats: np.ndarray,
+        floats: jax.Array,
         *point: np.ndarray,
         grad_impulse: np.ndarray | None = None,
         weight_impulse: np.ndarray | None = None,
-        d_floats: np.ndarray | None = None,
+        d_floats: jax.Array | None = None,
         counters: list[Any] | None = None,
     ) -> _Result:
         """`point` is the gradient and the weights, which are 0 if it is left out."""
-        primals = floats, *(point or [self._zeros + _TINY] * 2)
-        tangents = [
-            np.zeros_like(x) if impulse is None else impulse
-            for x, impulse in zip(primals, (d_floats, grad_impulse, weight_impulse), strict=True)
-        ]
-        result = self._call(counters or self._counters, primals, tuple(tangents))
-        return _Result(*(x if isinstance(x, list) else np.asarray(x) for x in result))
+        impulses = zip(self._still, (d_floats, grad_impulse, weight_impulse), strict=True)
+        tangents = tuple(zeros if impulse is None else impulse for zeros, impulse in impulses)
+        result = self._call(counters or self._counters, (floats, *(point or self._idle)), tangents)
+        return result._replace(step=np.asarray(result.step), d_step=np.asarray(result.d_step))
 
 
 def _is_float(leaf: Any) -> bool:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from optax_ts import _scalars
 from optax_ts.stability.conditions import LEGEND, Report, build_report
-from optax_ts.stability.inputs import checked_curvature, checked_rate, checked_weights
+from optax_ts.stability.inputs import checked_coefficients, checked_curvature, checked_rate
 
 ValueOrSchedule = ArrayLike | Callable[[Any], ArrayLike]
 
@@ -87,7 +87,10 @@ def check_schedule(
         learning_rate: The learning rate, 0 or more.
         curvature: An eigenvalue of the Hessian, 0 or more; usually the largest.
         total_steps: The length of the run. Steps 0 to `total_steps - 1` are checked.
-        rho0, rho1, sigma0, sigma1: The weights, as in `is_stable`.
+        rho0: The coefficient of `u[k]`, which is 1 + momentum.
+        rho1: The coefficient of `u[k-1]`; by default `1 - rho0`.
+        sigma0: The coefficient of `g[k]`.
+        sigma1: The coefficient of `g[k-1]`; by default `-sigma0 / 2`.
 
     Returns:
         A `ScheduleReport`.
@@ -106,8 +109,8 @@ def check_schedule(
     given = (learning_rate, curvature, rho0, rho1, sigma0, sigma1)
     with jax.numpy_dtype_promotion("standard"):
         tables = iter(_tabulate([x for x in given if callable(x)], total_steps))
-    rate, top, *weights = (next(tables) if callable(x) else x for x in given)
-    values = (checked_rate(rate), checked_curvature(top), *checked_weights(*weights))
+    rate, top, *coefficients = (next(tables) if callable(x) else x for x in given)
+    values = (checked_rate(rate), checked_curvature(top), *checked_coefficients(*coefficients))
     return _check(values, tuple(map(callable, given)), int(total_steps))
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optax_ts.stability.inputs import as_floats, checked_weights
+from optax_ts.stability.inputs import as_floats, checked_coefficients
 from optax_ts.stability.limits import max_learning_rate
 
 
@@ -23,16 +23,18 @@ def suggest_learning_rate(
 
     Args:
         curvature: The `sharpness` of the loss on one batch, at the starting weights.
-        rho0, sigma0, sigma1: The weights, as in `is_stable`.
+        rho0: The coefficient of `u[k]`, which is 1 + momentum.
+        sigma0: The coefficient of `g[k]`.
+        sigma1: The coefficient of `g[k-1]`; by default `-sigma0 / 2`.
 
     Returns:
-        The rates, in the broadcast shape of the arguments; 0 where the weights have no damping.
+        The rates, in the broadcast shape of the arguments; 0 where there is no damping.
 
     Examples:
         >>> print(f"{suggest_learning_rate(4.0):.3f}")
         0.100
     """
-    rho0, _, sigma0, sigma1 = checked_weights(rho0, None, sigma0, sigma1)
+    rho0, _, sigma0, sigma1 = checked_coefficients(rho0, None, sigma0, sigma1)
     stable = max_learning_rate(curvature, rho0=rho0, sigma0=sigma0, sigma1=sigma1)
     curvature, rho0, sigma0, sigma1, stable = as_floats(curvature, rho0, sigma0, sigma1, stable)
     noisy = 2 * (2 - rho0) / ((sigma0 + sigma1) * curvature)

@@ -18,7 +18,9 @@ from optax_ts.training.program_hash import program_hash
 # The numbers of an optimizer, such as its rate. They are traced, so one program serves them all.
 Setting = Mapping[str, Any]
 
+# On a CPU, every call faults in its scratch memory anew, which can take as long as most of a step.
 _FEWEST_STEPS = 4
+_CALL_SECONDS = 3
 
 
 def _on_cpu() -> bool:
@@ -209,9 +211,8 @@ class Loop:
     def steps(self, settings: Sequence[Setting]) -> Iterator[int]:
         """Takes the steps that are left of the round, yielding the count as it grows.
 
-        A CPU takes about a second's steps in each call, because every call faults in its scratch
-        memory anew, and stops early if every lane has diverged. An accelerator is handed the whole
-        round before anything is read back.
+        A CPU takes a few seconds' steps in each call, and stops early if every lane has diverged.
+        An accelerator is handed the whole round before anything is read back.
         """
         engine, last = self._engine, self._last
         order = engine.shuffle(self.state.key, self.state.step)
@@ -224,7 +225,8 @@ class Loop:
             lost = (_on_cpu() or self.step == last) and all(self.failures())
             self.seconds = time.perf_counter() - begun
             if _on_cpu() and jax.process_count() == 1:  # Processes must all make the same calls.
-                self._stride = max(_FEWEST_STEPS, int((self.step - self._first) / self.seconds))
+                pace = (self.step - self._first) / self.seconds
+                self._stride = max(_FEWEST_STEPS, round(_CALL_SECONDS * pace))
             yield self.step
             if lost:
                 return

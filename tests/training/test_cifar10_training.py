@@ -54,9 +54,19 @@ def test_the_papers_study_runs_end_to_end(cifar10_dir, tmp_path, capsys):
     places = ["--data-dir", str(cifar10_dir), "--out", str(tmp_path)]
     assert cli.main(["compare", *options, *places]) == 0
     alexnet = json.loads((tmp_path / "summary.json").read_text())["networks"]["alexnet"]
-    assert len(alexnet["test_accuracy"]) == 7
-    assert alexnet["verdicts"]["tuned Adam"].startswith("adam")
-    assert "beats momentum and Nesterov: " in capsys.readouterr().out
+    assert len(alexnet["test_accuracy"]) == 5
+    assert alexnet["verdicts"]["beats momentum and Nesterov"] in capsys.readouterr().out
+    # The folder knows the size at which it was begun.
+    trials = (tmp_path / "alexnet/trials.jsonl").read_bytes()
+    shorter = ["compare", "--study", "paper", "--model", "alexnet", "--test-size", "32"]
+    assert cli.main([*shorter, *places]) == 0
+    assert (tmp_path / "alexnet/trials.jsonl").read_bytes() == trials
+
+
+def test_fast_cnn_learns_in_one_short_epoch(run):
+    options = {"width": 0.25, "train_size": 8000, "test_size": 1000, "batch_size": 64}
+    summary = run(model="fast-cnn", epochs=1, optimizer="preconditioned-two-step", **options)
+    assert summary["averaged_test_accuracy"] > summary["test_accuracy"] >= 0.55
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import csv
 import functools
 import json
 import math
+import re
 import shutil
 
 import jax
@@ -214,10 +215,20 @@ def test_steps_and_seconds_to_the_target():
 @pytest.mark.parametrize(
     ("momentum", "adam", "bends", "expected"),
     [
-        (-0.02, 0.005, 0.1, ["holds", "holds", "holds"]),
-        (0.02, 0.03, -0.1, ["fails", "fails", "fails"]),
-        (0.0, -0.03, 0.0, ["within noise", "fails", "within noise"]),
-        (0.0, 0.01, 0.0, ["within noise"] * 3),
+        (
+            -0.02,
+            0.005,
+            0.1,
+            ["2.0 ± 0.2 points ahead of mom.*holds", "behind.*holds", "is smoother"],
+        ),
+        (
+            0.02,
+            0.03,
+            -0.1,
+            ["behind momentum.*fails", "3.0 ± 0.2 points behind.*fails", "is rougher"],
+        ),
+        (0.0, -0.03, 0.0, ["level with momentum.*not shown", "ahead of.*better than", "neither"]),
+        (-0.02, 0.01, 0.0, ["ahead of Nesterov", "leaves open", "neither"]),
     ],
 )
 def test_verdicts_on_the_papers_claims(momentum, adam, bends, expected):
@@ -229,7 +240,15 @@ def test_verdicts_on_the_papers_claims(momentum, adam, bends, expected):
     rows = {"ours": row(noise=(0, 0, 0)), "momentum": row(momentum), "nesterov": row(-0.02)}
     rows |= {"adam a": row(0.2, tuned=0.4), "adam b": row(adam, bends)}
     verdicts = studies.verdicts({"reference": "ours", "optimizers": rows})
-    assert list(verdicts.values()) == ["adam b", *expected]
+    for pattern, sentence in zip(expected, verdicts.values(), strict=True):
+        assert re.search(pattern, sentence), sentence
+
+
+def test_a_study_that_has_begun_keeps_its_optimizers_and_their_grids():
+    assert list(studies.entrants("paper", "vgg16", None))[3:] == ["adam 1e-3 halving", "recipe"]
+    begun = {"algorithm 2": 0.02, "adam 1e-8 tenth": 0.003}
+    kept = studies.entrants("paper", "vgg16", begun)
+    assert {name: entry.learning_rate for name, entry in kept.items()} == begun
 
 
 def test_a_study_leaves_another_summary_alone(tmp_path, capsys):

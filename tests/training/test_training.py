@@ -11,7 +11,17 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 
-from optax_ts.training import catalogue, checkpoints, cli, data, engine, folder, models, optimizers
+from optax_ts.training import (
+    augmentation,
+    catalogue,
+    checkpoints,
+    cli,
+    data,
+    engine,
+    folder,
+    models,
+    optimizers,
+)
 from optax_ts.training.config import TrainConfig
 from optax_ts.training.errors import UserError
 from optax_ts.training.learner import Learner

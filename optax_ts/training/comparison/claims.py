@@ -1,30 +1,11 @@
-"""The paper's three claims, each judged in a sentence that gives the direction."""
+"""A sentence on each of the paper's three claims, from Algorithm 2's lead over a rival."""
 
 from typing import Any
-
-from optax_ts.training.comparison import measures
 
 # "Slightly better" is read as by at most one point of accuracy.
 _SLIGHT = 0.01
 
 Gap = dict[str, Any]
-
-
-def verdicts(summary: dict[str, Any]) -> dict[str, str]:
-    """Judges the claims on one network, from differences that are paired by seed."""
-    rows = summary["optimizers"]
-    adams = [name for name in rows if name.startswith("adam")]
-    adam = max(adams, key=lambda name: rows[name]["tuned_validation_accuracy"] or 0)
-
-    def lead(rival: str, measure: str = "test_accuracy") -> Gap | None:
-        ours = rows[summary["reference"]]["by_seed"][measure]
-        return measures.difference(ours, rows[rival]["by_seed"][measure])
-
-    return {
-        "beats momentum and Nesterov": _against_momentum(lead("momentum"), lead("nesterov")),
-        "tuned Adam is only slightly better": _against_adam(lead(adam)),
-        "its loss is smoother than Adam's": _smoothness(lead(adam, "roughness")),
-    }
 
 
 def _side(gap: Gap | None) -> int:
@@ -43,7 +24,7 @@ def _standing(gap: Gap | None, rival: str) -> str:
     return f"is {100 * abs(gap['mean']):.1f} ± {margin:.1f} points {side} {rival}"
 
 
-def _against_momentum(momentum: Gap | None, nesterov: Gap | None) -> str:
+def against_momentum(momentum: Gap | None, nesterov: Gap | None) -> str:
     worst = min(_side(momentum), _side(nesterov))
     outcome = {1: "holds", 0: "is not shown", -1: "fails"}[worst]
     return (
@@ -52,7 +33,7 @@ def _against_momentum(momentum: Gap | None, nesterov: Gap | None) -> str:
     )
 
 
-def _against_adam(gap: Gap | None) -> str:
+def against_adam(gap: Gap | None) -> str:
     if _side(gap) > 0:
         outcome = "which is better than the paper claims"
     elif gap and gap["low"] >= -_SLIGHT:
@@ -64,7 +45,7 @@ def _against_adam(gap: Gap | None) -> str:
     return f"Algorithm 2 {_standing(gap, 'tuned Adam')}, {outcome}."
 
 
-def _smoothness(gap: Gap | None) -> str:
+def smoothness(gap: Gap | None) -> str:
     return {
         -1: "Algorithm 2's loss is smoother than tuned Adam's, as the paper claims.",
         0: "Algorithm 2's loss is neither smoother nor rougher than tuned Adam's beyond noise.",

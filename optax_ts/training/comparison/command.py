@@ -7,7 +7,7 @@ from typing import Any
 
 from optax_ts.training import catalogue, folder, workload
 from optax_ts.training.checks import choose
-from optax_ts.training.comparison import claims, studies
+from optax_ts.training.comparison import studies
 from optax_ts.training.comparison.protocol import compare
 from optax_ts.training.comparison.trials import OutOfTime
 from optax_ts.training.config import CompareConfig
@@ -83,15 +83,15 @@ def _compare_in_study(config: CompareConfig, study: str, out: Path) -> None:
     options = config.resolved()
     print(f"{options.model}, {options.epochs} epochs")
     begun = folder.stored_setting(out / options.model, "optimizers")
-    entries = studies.contenders(study, options.model, begun)
+    entries = studies.entrants(study, options.model, begun)
     summary = _compare(config, out / options.model, entries, spacing=studies.SPACING)
     if study == "paper":
-        print(*claims.verdicts(summary).values(), sep="\n")
+        print(*studies.verdicts(summary).values(), sep="\n")
     # From all the networks that have finished, which other commands may have run.
     paths = folder.study_summaries(out, catalogue.MODELS)
     overview = {
         name: {"test_accuracy": {k: row["test_accuracy"] for k, row in one["optimizers"].items()}}
-        | ({"verdicts": claims.verdicts(one)} if one["settings"].get("study") == "paper" else {})
+        | ({"verdicts": studies.verdicts(one)} if one["settings"].get("study") == "paper" else {})
         for name, one in ((path.parent.name, folder.read_json(path)) for path in paths)
     }
     folder.write_json(

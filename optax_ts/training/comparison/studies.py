@@ -1,7 +1,6 @@
-"""The two studies of the paper's method: who takes part, and at what size."""
+"""The two studies of the paper's method: who takes part, at what size, and the verdicts."""
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from jax.typing import ArrayLike
 import optax_ts
 from optax_ts.training import catalogue, optimizers
 from optax_ts.training.checks import choose
+from optax_ts.training.comparison import claims, measures
 from optax_ts.training.optimizers import Contender, Factory, RunLength, algorithm2, halving
 
 # The options of each network's comparison.
@@ -37,48 +37,45 @@ _CENTRES = {
     "alexnet": catalogue.Rates(0.014, 1e-3),
     "vgg16": catalogue.Rates(0.04, 2e-3),
     "efficientnetv2": catalogue.Rates(0.03, 2e-3),
-    "small-cnn": catalogue.Rates(0.15),
+    "small-cnn": catalogue.Rates(0.15, 2e-2),
 }
 # The paper's signs, whatever the defaults of `stochastic_two_step` are.
 _algorithm2 = functools.partial(algorithm2, rho0=1.9, sigma0=1.0, sigma0_end=1.5, sigma1=0.1)
 
 
-def contenders(
-    study: str, model: str, begun: Mapping[str, float | None] | None = None
-) -> dict[str, Contender]:
-    """Returns the study's optimizers, with Algorithm 2 first.
-
-    Args:
-        study: "paper" or "causes".
-        model: The network.
-        begun: The optimizers and centres of a comparison that is under way, which it keeps.
-    """
+def contenders(study: str, model: str) -> dict[str, Contender]:
+    """Returns every optimizer that the study knows, with Algorithm 2 first."""
     plain, adaptive = _CENTRES[choose("model", model, _CENTRES)]
     if study == "causes":
         return _causes(plain)
-    builders = {
-        "algorithm 2": _algorithm2,
-        "momentum": halving(optimizers.heavy_ball),
-        "nesterov": halving(optimizers.nesterov),
-        "recipe": optimizers.preconditioned,
+    entries = {
+        "algorithm 2": Contender(_algorithm2, plain),
+        "momentum": Contender(halving(optimizers.heavy_ball), plain),
+        "nesterov": Contender(halving(optimizers.nesterov), plain),
+        "recipe": Contender(optimizers.preconditioned, None),
     }
-    for eps, schedule in itertools.product(("1e-3", "1e-8"), (halving, tenth)):
-        adam = functools.partial(optax.adam, eps=float(eps))
-        builders[f"adam {eps} {schedule.__name__}"] = schedule(adam)
-    # The paper found the other schedule better for Adam on AlexNet alone.
-    tuned_adam = "adam 1e-3 tenth" if model == "alexnet" else "adam 1e-3 halving"
-    centres = dict.fromkeys(["algorithm 2", "momentum", "nesterov"], plain)
-    chosen = begun or {**centres, tuned_adam: adaptive, "recipe": None}
-    full = SIZES["paper", "full"][model]["epochs"]
+    # A large epsilon shortens the steps, so its grid lies higher.
+    for label, eps, rate in ("1e-3", 1e-3, adaptive), ("1e-8", 1e-8, adaptive / 2):
+        for schedule in halving, tenth:
+            adam = schedule(functools.partial(optax.adam, eps=eps))
+            entries[f"adam {label} {schedule.__name__}"] = Contender(adam, rate)
+    full = (SIZES["causes", "full"] | SIZES["paper", "full"])[model]["epochs"]
 
     def fitted(build: Factory) -> Factory:
         return lambda rate, run: build(rate, run._replace(paper_epochs=full))
 
-    return {
-        name: Contender(fitted(builders[name]), rate)
-        for name, rate in chosen.items()
-        if name in builders
-    }
+    return {name: entry._replace(build=fitted(entry.build)) for name, entry in entries.items()}
+
+
+def entrants(study: str, model: str, begun: Mapping[str, Any] | None) -> dict[str, Contender]:
+    """Returns those that take part. A comparison that has `begun` keeps its own and their grids."""
+    known = contenders(study, model)
+    if begun and known.keys() >= begun.keys():
+        return {name: known[name]._replace(learning_rate=rate) for name, rate in begun.items()}
+    # The paper's tuned Adam. It found the other schedule better on AlexNet alone.
+    adam = "adam 1e-3 tenth" if model == "alexnet" else "adam 1e-3 halving"
+    names = ("algorithm 2", "momentum", "nesterov", adam, "recipe") if study == "paper" else known
+    return {name: known[name] for name in names}
 
 
 def tenth(make: Callable[[optax.Schedule], optax.GradientTransformation]) -> Factory:
@@ -110,4 +107,21 @@ def _causes(rate: float) -> dict[str, Contender]:
         "no ramps, sigma1 = 0": Contender(constant(0.0), rate * 1.4),
         "no ramps, sigma1 = -0.5": Contender(constant(-0.5), rate * 2.8),
         "no ramps, sigma1 = -0.8": Contender(constant(-0.8), rate * 7),
+    }
+
+
+def verdicts(summary: dict[str, Any]) -> dict[str, str]:
+    """Judges each of the paper's claims on one network, in a sentence that gives the direction."""
+    rows = summary["optimizers"]
+    adams = [name for name in rows if name.startswith("adam")]
+    adam = max(adams, key=lambda name: rows[name]["tuned_validation_accuracy"] or 0)
+
+    def lead(rival: str, measure: str = "test_accuracy") -> claims.Gap | None:
+        ours = rows[summary["reference"]]["by_seed"][measure]
+        return measures.difference(ours, rows[rival]["by_seed"][measure])
+
+    return {
+        "beats momentum and Nesterov": claims.against_momentum(lead("momentum"), lead("nesterov")),
+        "tuned Adam is only slightly better": claims.against_adam(lead(adam)),
+        "its loss is smoother than Adam's": claims.smoothness(lead(adam, "roughness")),
     }

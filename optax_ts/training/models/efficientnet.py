@@ -57,7 +57,7 @@ class ConvNorm(nnx.Module):
             dtype=dtype,
             rngs=rngs,
         )
-        self.norm = layers.batch_norm(out_features, epsilon=1e-3, dtype=dtype, rngs=rngs)
+        self.norm = layers.batch_norm(out_features, epsilon=1e-3, rngs=rngs)
         self.linear = linear
 
     def __call__(self, x: jax.Array) -> jax.Array:

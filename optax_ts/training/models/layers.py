@@ -8,13 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
 from jax.typing import DTypeLike
 
 from optax_ts.training.conv import conv_general_dilated
 from optax_ts.training.errors import UserError
-
-_LONE_BIAS_GAIN = 8.0
 
 
 class ImageClassifier(nnx.Module):
@@ -125,91 +122,26 @@ def classifier(in_features: int, num_classes: int, *, rngs: nnx.Rngs) -> nnx.Lin
 
 
 class _BatchNorm(nnx.BatchNorm):
-    """Batch norm over the last axis as one multiply-add, whose gradient needs only two sums.
+    """Keeps its input's type. Given a 16-bit `dtype`, Flax's would round the statistics to it."""
 
-    Unlike Flax's, it does not round the running statistics to a 16-bit `dtype` before using them.
-    """
-
-    def __call__(
-        self,
-        x: jax.Array,
-        use_running_average: bool | None = None,
-        *,
-        mask: jax.Array | None = None,
-    ) -> jax.Array:
-        assert self.bias is not None
-        if use_running_average is None:
-            use_running_average = self.use_running_average
-        if x.dtype.itemsize < 4:
-            x = x.astype(jnp.float32)
-        if use_running_average:
-            mean, var = self.mean[...], self.var[...]
-        else:
-            mean, var = _moments(x, mask)
-            for average, value in ((self.mean, mean), (self.var, var)):
-                value = self.momentum * average[...] + (1 - self.momentum) * value
-                average[...] = lax.stop_gradient(value).astype(average.dtype)
-        if self.scale is None:
-            y = _normalize(x, mean, var, 1.0, _LONE_BIAS_GAIN * self.bias[...], self.epsilon)
-        else:
-            y = _normalize(x, mean, var, self.scale[...], self.bias[...], self.epsilon)
-        return y.astype(self.dtype)
-
-
-@jax.jit
-def _moments(x: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    axes = range(x.ndim - 1)
-    mean = jnp.mean(x, axes, where=mask)
-    return mean, jnp.maximum(jnp.mean(x * x, axes, where=mask) - mean * mean, 0)
-
-
-@jax.jit
-def _normalize(
-    x: jax.Array, mean: jax.Array, var: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float
-) -> jax.Array:
-    gain = scale * lax.rsqrt(var + epsilon)
-    return x * jnp.broadcast_to(gain, x.shape) + jnp.broadcast_to(bias - mean * gain, x.shape)
+    def __call__(self, x: jax.Array, *args: Any, **options: Any) -> jax.Array:
+        return super().__call__(x, *args, **options).astype(x.dtype)
 
 
 def batch_norm(
-    features: int,
-    *,
-    epsilon: float = 1e-5,
-    fixed_scale: bool = False,
-    dtype: DTypeLike,
-    rngs: nnx.Rngs,
+    features: int, *, epsilon: float = 1e-5, affine: bool = True, rngs: nnx.Rngs
 ) -> nnx.BatchNorm:
-    """Batch norm with momentum 0.9 and float32 statistics."""
+    """Batch norm with momentum 0.9 and float32 statistics. `affine` gives it a scale and a bias."""
     return _BatchNorm(
-        features, momentum=0.9, epsilon=epsilon, use_scale=not fixed_scale, dtype=dtype, rngs=rngs
+        features, momentum=0.9, epsilon=epsilon, use_scale=affine, use_bias=affine, rngs=rngs
     )
 
 
 def max_pool(x: jax.Array) -> jax.Array:
-    """The maximum over 2 x 2 windows at stride 2, in NHWC. An odd last row or column is dropped."""
+    """The maximum over 2 x 2 windows at stride 2, in NHWC. An odd last row or column is dropped.
+
+    Unlike that of `nnx.max_pool`, its gradient needs no scatter, which is slow on a CPU.
+    """
     batch, height, width, features = x.shape
     x = x[:, : height // 2 * 2, : width // 2 * 2]
-    return _window_max(x.reshape(batch, height // 2, 2, width // 2, 2, features))
-
-
-def _corners(windows: jax.Array) -> list[jax.Array]:
-    return [windows[:, :, row, :, column] for row in (0, 1) for column in (0, 1)]
-
-
-@jax.custom_jvp
-def _window_max(windows: jax.Array) -> jax.Array:
-    a, b, c, d = _corners(windows)
-    return jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
-
-
-@_window_max.defjvp
-def _window_max_jvp(
-    primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    """Follow the first maximum of each window, through a mask: a CPU scatters slowly."""
-    (windows,), (tangent,) = primals, tangents
-    top = _window_max(windows)
-    a, b, c, _ = _corners(windows)
-    first = jnp.where(a == top, 0, jnp.where(b == top, 1, jnp.where(c == top, 2, 3)))
-    chosen = first[:, :, None, :, None] == jnp.arange(4).reshape(1, 1, 2, 1, 2, 1)
-    return top, jnp.where(chosen, tangent, 0).sum(axis=(2, 4))
+    return x.reshape(batch, height // 2, 2, width // 2, 2, features).max(axis=(2, 4))

@@ -57,7 +57,7 @@ class SmallCNN(layers.ImageClassifier):
                 layers.conv(c, c, 3, dtype=dtype, rngs=rngs),
             ]
         )
-        self.norms = nnx.List(layers.batch_norm(n, dtype=dtype, rngs=rngs) for n in (a, b, c, c))
+        self.norms = nnx.List(layers.batch_norm(n, rngs=rngs) for n in (a, b, c, c))
         cells = math.prod(math.ceil(side / stride) // 8 for side in (rows, columns))
         if not cells:
             raise UserError(f"small-cnn needs images of 8 x 8 or more, not {rows} x {columns}.")

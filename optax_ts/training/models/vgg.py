@@ -19,7 +19,7 @@ class _Stage(nnx.Module):
         self.convs = nnx.List(
             layers.conv(m, n, 3, dtype=dtype, rngs=rngs) for m, n in itertools.pairwise(features)
         )
-        self.norms = nnx.List(layers.batch_norm(n, dtype=dtype, rngs=rngs) for n in features[1:])
+        self.norms = nnx.List(layers.batch_norm(n, rngs=rngs) for n in features[1:])
 
     def __call__(self, x: jax.Array) -> jax.Array:
         for i, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
