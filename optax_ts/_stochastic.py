@@ -30,7 +30,7 @@ def stochastic_two_step(
     reading, pass `rho0_end=2.0, rho0_steps=1000`.
 
     The paper gives no starting values. The defaults obey its conditions (9) and (11), but their
-    `sigma1` is negative, which did better in docs/results.md. For its sign, pass `sigma1=0.1`.
+    `sigma1` is negative, which trained better in our studies. For its sign, pass `sigma1=0.1`.
 
     `schedules.algorithm2` takes the same arguments and returns the schedules that this runs.
 

@@ -55,7 +55,7 @@ def two_step(
     weights, their rounding, a projection or a later link of the chain never becomes momentum.
 
     The defaults have a momentum of 0.9 and a negative `sigma1`, which beat heavy ball in
-    docs/results.md. As their sigmas add up to 1/2, take twice the rate of `optax.sgd`.
+    our studies. As their sigmas add up to 1/2, take twice the rate of `optax.sgd`.
 
     `update` needs `params`. `compact_two_step` takes the same steps with a third of the state.
 

@@ -40,6 +40,7 @@ def diagnose(
         params: The weights, or a whole model of NNX, Linen or Equinox.
         optimizer: Any Optax gradient transformation, or an `nnx.Optimizer`.
         state: Its state before the update in question, which for the latter is its `opt_state`.
+            None stands for a fresh one.
         *args: Further arguments of `loss`, such as a batch.
         learning_rate: The present rate, in whose units to give `edge_rate`. It is not needed for
             the relatives of momentum, or under `optax.inject_hyperparams`.
@@ -70,11 +71,12 @@ def diagnose(
     if learning_rate is not None:
         _scalars.check_nonnegative(learning_rate=learning_rate)
     objective = Objective(loss, params, args, wrt)
+    seen = _trained.as_optimized(params, objective.weights, state)
+    state = optimizer.init(seen) if state is None else state
     value, grad = objective.value_and_grad()
     if broken := _first_fault(objective, state, value, grad):
         return broken
     with np.errstate(all="ignore"):  # A probe's 0 / 0 is masked, or counts against the theory.
-        seen = _trained.as_optimized(params, objective.weights, state)
         response = probing.probe(objective, optimizer, seen, state, value, grad)
         if not np.isfinite(response.step).all():
             return _fault(objective, "the next update", ~np.isfinite(response.step))

@@ -67,7 +67,9 @@ def contenders(study: str, model: str) -> dict[str, Contender]:
     return {name: entry._replace(build=fitted(entry.build)) for name, entry in entries.items()}
 
 
-def entrants(study: str, model: str, begun: Mapping[str, Any] | None) -> dict[str, Contender]:
+def entrants(
+    study: str, model: str, begun: Mapping[str, Any] | None = None
+) -> dict[str, Contender]:
     """Returns those that take part. A comparison that has `begun` keeps its own and their grids."""
     known = contenders(study, model)
     if begun and known.keys() >= begun.keys():

@@ -19,8 +19,6 @@ from optax_ts.training.models import layers
 _FEATURES = (64, 256, 256)
 # Added to each variance that whitening divides by, as a share of the pixels' own variance.
 _LEAST_VARIANCE = 5e-4
-# Optimizers give a bias short steps, and these learn best with long ones.
-_BIAS_GAIN = 8.0
 _LOGIT_GAIN = 0.5
 
 
@@ -58,14 +56,12 @@ class _Unit(nnx.Module):
         self, inputs: int, outputs: int, *, pool: bool, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
         self.conv = layers.conv(inputs, outputs, 3, init=layers.passing, dtype=dtype, rngs=rngs)
-        self.norm = layers.batch_norm(outputs, affine=False, rngs=rngs)
-        self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32))
+        self.norm = layers.batch_norm(outputs, use_scale=False, rngs=rngs)
         self.pool = pool
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.conv(x)
-        x = self.norm(layers.max_pool(x) if self.pool else x)
-        return nnx.gelu(x + (_BIAS_GAIN * self.bias[...]).astype(x.dtype).reshape(1, 1, 1, -1))
+        return nnx.gelu(self.norm(layers.max_pool(x) if self.pool else x))
 
 
 class FastCNN(layers.ImageClassifier):

@@ -128,13 +128,9 @@ class _BatchNorm(nnx.BatchNorm):
         return super().__call__(x, *args, **options).astype(x.dtype)
 
 
-def batch_norm(
-    features: int, *, epsilon: float = 1e-5, affine: bool = True, rngs: nnx.Rngs
-) -> nnx.BatchNorm:
-    """Batch norm with momentum 0.9 and float32 statistics. `affine` gives it a scale and a bias."""
-    return _BatchNorm(
-        features, momentum=0.9, epsilon=epsilon, use_scale=affine, use_bias=affine, rngs=rngs
-    )
+def batch_norm(features: int, *, rngs: nnx.Rngs, **options: Any) -> nnx.BatchNorm:
+    """Batch norm with momentum 0.9 and float32 statistics. `options` are Flax's."""
+    return _BatchNorm(features, momentum=0.9, rngs=rngs, **options)
 
 
 def max_pool(x: jax.Array) -> jax.Array:
