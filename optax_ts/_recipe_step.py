@@ -44,7 +44,7 @@ class Numbers(NamedTuple):
 
     @property
     def second(self) -> jax.Array:
-        """The weight of this gradient in the next buffer."""
+        """The coefficient of this gradient in the next buffer."""
         return self.next_momentum * self.sigma0 + self.next_sigma1
 
 

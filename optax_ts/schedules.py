@@ -156,9 +156,9 @@ def hold_stable(
     def h(count: ArrayLike) -> jax.Array:
         return read(learning_rate, count) * read(curvature, count)
 
-    def hold(weight: optax.ScalarOrSchedule, boundary: jax.Array, count: ArrayLike) -> jax.Array:
-        start = read(weight, jnp.zeros_like(count))
-        return jnp.minimum(read(weight, count), start + _REACH * jnp.maximum(boundary - start, 0))
+    def hold(ramp: optax.ScalarOrSchedule, boundary: jax.Array, count: ArrayLike) -> jax.Array:
+        start = read(ramp, jnp.zeros_like(count))
+        return jnp.minimum(read(ramp, count), start + _REACH * jnp.maximum(boundary - start, 0))
 
     def held_rho0(count: ArrayLike) -> jax.Array:
         return hold(rho0, 2 - jnp.maximum(h(count) * read(sigma1, count), 0), count)

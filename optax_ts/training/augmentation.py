@@ -11,18 +11,12 @@ from optax_ts.training.errors import UserError
 _SMALL_SHIFT = 16
 
 
-def augmented(kind: bool | str, key: jax.Array, batch: Any, turns: jax.Array | None) -> Any:
-    """Changes the first array of a batch, in the way that `Task.augment` names.
-
-    `turns` has a number for each example, which grows by one in every epoch.
-    """
+def augmented(key: jax.Array, batch: Any, turns: jax.Array | None) -> Any:
+    """Changes the first array of a batch, by `flip_in_turn` if there are `turns`."""
     (images, *rest), structure = jax.tree.flatten(batch)
     if images.ndim != 4:
         raise UserError("`augment` needs images of shape (N, height, width, channels).")
-    if kind == "alternating" and turns is not None:
-        images = flip_in_turn(key, images, turns)
-    else:
-        images = flip_and_crop(key, images)
+    images = flip_and_crop(key, images) if turns is None else flip_in_turn(key, images, turns)
     return jax.tree.unflatten(structure, [images, *rest])
 
 
@@ -36,14 +30,15 @@ def flip_and_crop(key: jax.Array, images: jax.Array) -> jax.Array:
 def flip_in_turn(key: jax.Array, images: jax.Array, turns: jax.Array) -> jax.Array:
     """Mirrors the images whose turn is odd, and shifts each by up to a sixteenth of its height.
 
-    Two epochs then show both forms of every image, where chance would miss a quarter of them.
+    `turns` has a number for each image, which grows by one in every epoch. Two epochs then show
+    both forms of every image, where chance would miss a quarter of them.
     """
     images = _mirrored(images, turns % 2 == 1)
     return _shifted(key, images, images.shape[1] // _SMALL_SHIFT, "reflect")
 
 
 def views(images: jax.Array) -> jax.Array:
-    """Returns six views on a new first axis: as it is and a pixel up or down, each mirrored too."""
+    """Returns six views on a new first axis: three places along the diagonal, and mirrored."""
     padded = _padded(images, 1, "reflect")
     shifts = jnp.stack([images, padded[:, :-2, :-2], padded[:, 2:, 2:]])
     return jnp.concatenate([shifts, shifts[:, :, :, ::-1]])

@@ -95,8 +95,8 @@ def _out(option: str, value: Any) -> Path:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **{option: partial(choose, names=names) for option, names in CHOICES.items()},
     **dict.fromkeys(["batch_size", "train_size", "test_size", "devices", "num_processes"], whole),
-    **dict.fromkeys(["pretrained", "augment", "resume", "step_ratio"], _switch),
-    **dict.fromkeys(["tensorboard", "diagnose"], _switch),
+    **dict.fromkeys(["pretrained", "resume", "step_ratio", "tensorboard", "diagnose"], _switch),
+    "augment": lambda option, x: x if x == "alternating" else _switch(option, x),
     **dict.fromkeys(["data", "data_dir", "start_from", "run"], _path),
     "out": _out,
     "width": partial(real, low=0.01, high=_MAX_WIDTH),

@@ -72,11 +72,13 @@ def _for_tyro(kind: type) -> type:
 
     source = "".join(map(inspect.getsource, kind.__mro__[:-1]))
     helps = dict(re.findall(r'^    (\w+): .*\n    """(.*)"""$', source, re.MULTILINE))
+    # It is None unless one of its two flags is given.
+    switch = Annotated[bool | None, tyro.conf.DisallowNone]
     fields = [
         (
             field.name,
             Annotated[
-                tyro.conf.DisallowNone[field.type] if field.type == bool | None else field.type,
+                switch if field.type == bool | None else field.type,
                 tyro.conf.arg(metavar=_METAVARS.get(field.name), help=as_flags(helps[field.name])),
             ],
             field.default,

@@ -83,7 +83,7 @@ class TaskConfig:
         return dataclasses.replace(self, **values)
 
     def resolved(self) -> Resolved:
-        """Fills in the defaults of the data set, and refuses options that do not go together."""
+        """Fills in the defaults of the data and the network, and refuses options that clash."""
         dataset = self.dataset or ("own" if self.data else "digits")
         facts = catalogue.DATASETS[dataset]
         model, width = self.model or facts.model, self.width or 1.0
@@ -120,7 +120,7 @@ class TrainConfig(TaskConfig):
     """Train one network with one optimizer."""
 
     optimizer: str = "stochastic-two-step"
-    """The first two bring their own schedules. kron needs the rollfast package."""
+    """The first three bring their own schedules. kron needs the rollfast package."""
     learning_rate: float | str | None = None
     """The starting rate; auto chooses it by short trial runs. By default one for the model."""
     start_from: Path | None = None
@@ -173,7 +173,7 @@ class CompareConfig(TaskConfig):
     study: str | None = None
     """The paper's comparison, the parts of its method, or the suite of tasks."""
     scale: str = "full"
-    """The size of the first two studies: full needs a GPU, reduced takes hours on a laptop."""
+    """The size of the first two studies: full needs a GPU, and reduced can do without one."""
     tasks: tuple[str, ...] = ()
     """The tasks of the suite to run, or all. By default those that are not kept for testing."""
     minutes: float | None = None

@@ -15,7 +15,6 @@ from optax_ts.training.learner import State
 # A product costs about four steps, so a run is diagnosed with few products, and not too often.
 _FIRST_PRODUCTS, _LATER_PRODUCTS = 12, 8
 _STEPS_BETWEEN, _FEWEST_POINTS = 700, 4
-_PLOTTED_LEAVES = 5
 # A loss has blown up once it is above the run's first by this many times that one's size.
 _BLOW_UP = 5
 
@@ -149,38 +148,3 @@ class Onset:
         if blown.any() and self.steps is None:
             good = np.flatnonzero(losses[: blown.argmax()] <= usual + abs(usual))
             self.steps = before + int(max(good, default=0)), before + int(blown.argmax())
-
-
-def picture(history: list[dict[str, Any]]) -> Any:
-    """Returns a figure of what `Examiner.figures` has added to the metrics, if anything."""
-    series: dict[str, list[tuple[int, float]]] = {}
-    for row in history:
-        for name, value in row.items():
-            if name.startswith(("stability_", "reflection_")) and value is not None:
-                series.setdefault(name, []).append((row["step"], value))
-    if not series:
-        return None
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    left, right = figure.subplots(1, 2, sharex=True)
-    labels = {
-        "stability_ratio": "the sharpest step over its limit",
-        "stability_overshoot": "the step over the longest that lowers the loss",
-    }
-    left.axhline(1, color="black", linewidth=1, label="the edge")
-    for name, label in labels.items():
-        if points := series.pop(name, None):
-            left.plot(*zip(*points, strict=True), ".-", label=label)
-    by_bounce = sorted(series, key=lambda name: min(value for _, value in series[name]))
-    for place, name in enumerate(by_bounce):
-        # A dollar sign would start a formula, and a leading underscore would hide the label.
-        label = " " + name.removeprefix("reflection_").replace("$", r"\$")
-        style = {"label": label} if place < _PLOTTED_LEAVES else {"color": "0.8", "zorder": 1}
-        right.plot(*zip(*series[name], strict=True), ".-", **style)
-    left.set(xlabel="step", ylabel="ratio", ylim=(0, None))
-    right.set(xlabel="step", ylabel="reflection coefficient; -1 is bouncing", ylim=(-1.05, 1.05))
-    for axes in left, right:
-        axes.grid(alpha=0.3)
-        axes.legend(fontsize="small")
-    return figure

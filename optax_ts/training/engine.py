@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optax_ts._in_place import on_cpu
 from optax_ts.training import cluster
 from optax_ts.training.learner import Learner, State, scored_size
 from optax_ts.training.memory import check_memory, nbytes
@@ -21,10 +22,6 @@ Setting = Mapping[str, Any]
 # On a CPU, every call faults in its scratch memory anew, which can take as long as most of a step.
 _FEWEST_STEPS = 4
 _CALL_SECONDS = 3
-
-
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 class Engine:
@@ -126,7 +123,7 @@ class Program:
                 return learner.step(optimizer_at(setting), state, source, order)
 
             # A GPU would ask the host about a loop of unknown length at every turn.
-            return jax.lax.fori_loop(0, count, one, state) if _on_cpu() else one(0, state)
+            return jax.lax.fori_loop(0, count, one, state) if on_cpu() else one(0, state)
 
         self._start = jax.jit(engine.across(start))
         arguments = self._arguments([setting], [seed], [learner.variables(seed)])
@@ -192,7 +189,7 @@ class Loop:
         self.state, self.seconds = state, seconds
         self.step = int(np.max(np.array(cluster.local(state.step))))
         self._first = self.step - self.step % self._round
-        self._stride = _FEWEST_STEPS if _on_cpu() else 1
+        self._stride = _FEWEST_STEPS if on_cpu() else 1
 
     @property
     def finished(self) -> bool:
@@ -222,9 +219,9 @@ class Loop:
             count = min(self._stride, last - self.step)
             self.state = self._advance(self.state, order, laid, engine.train, count)
             self.step += count
-            lost = (_on_cpu() or self.step == last) and all(self.failures())
+            lost = (on_cpu() or self.step == last) and all(self.failures())
             self.seconds = time.perf_counter() - begun
-            if _on_cpu() and jax.process_count() == 1:  # Processes must all make the same calls.
+            if on_cpu() and jax.process_count() == 1:  # Processes must all make the same calls.
                 pace = (self.step - self._first) / self.seconds
                 self._stride = max(_FEWEST_STEPS, round(_CALL_SECONDS * pace))
             yield self.step

@@ -17,7 +17,7 @@ _DEFAULT_BATCH_SIZE = 32
 _SAMPLED_BATCHES = 16  # A sampler is scored on this many batches, always the same ones.
 _ROUNDS = 10  # A run that is given in steps is scored this many times,
 _LONGEST_ROUND = 1000  # or more often where a round would be longer than this and than an epoch.
-_ORDER, _AUGMENT, _LOSS, _SAMPLE = range(4)  # The streams of a run's key.
+_ORDER, _AUGMENT, _LOSS, _SAMPLE, _FLIP = range(5)  # The streams of a run's key.
 
 
 class State(NamedTuple):
@@ -159,8 +159,12 @@ class Learner:
         rows = None if order is None else order[state.step % self.round_steps]
         batch = self.batch(source, rows, sample)
         if self.task.augment:
-            turns = None if rows is None else rows + state.step // self._epoch
-            batch = augmentation.augmented(self.task.augment, augment, batch, turns)
+            turns = None
+            if self.task.augment == "alternating":
+                # By chance and not by the row's number, which may tell its label.
+                first = jax.random.bernoulli(_stream(state.key, _FLIP, 0), shape=(self.size,))
+                turns = data.take(first, rows).astype(int) + state.step // self._epoch
+            batch = augmentation.augmented(augment, batch, turns)
         return batch, key
 
     def step(
@@ -276,7 +280,7 @@ def scored_size(source: Any) -> int:
     return data.size(source) or _SAMPLED_BATCHES
 
 
-def _stream(key: jax.Array, stream: int, number: jax.Array) -> jax.Array:
+def _stream(key: jax.Array, stream: int, number: jax.Array | int) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(key, stream), number)
 
 

@@ -79,8 +79,7 @@ def make(config: TrainConfig, task: Task | None, optimizer: Any) -> Plan:
     elif given := [name for name in (*_NETWORK, *_DATA, "pretrained") if getattr(config, name)]:
         raise UserError(f"`{given[0]}` does not apply to a task of your own. Leave it out.")
     else:
-        chosen = {name: getattr(config, name) for name in ("augment", "label_smoothing")}
-        task = task._replace(**{name: x for name, x in chosen.items() if x}).checked()
+        task = task.under(config.augment, config.label_smoothing).checked()
         settings["augment"] = bool(config.augment)
         images, rates = {}, catalogue.Rates()
 
@@ -151,7 +150,10 @@ def _with_inherited(config: TrainConfig, *, own_task: bool) -> TrainConfig:
             earlier = results.finished_settings(config.start_from)
             same_data = not config.data and config.dataset in (None, earlier["dataset"])
             found |= {name: earlier.get(name) for name in _NETWORK + _DATA * same_data}
-        texts = {name: str(value) for name, value in found.items() if value}
+            # A network's own augmentation must not come back once it has been turned off.
+            if same_data and earlier["model"] and catalogue.MODELS[earlier["model"]].augment:
+                found |= {name: earlier.get(name) for name in ("augment", "label_smoothing")}
+        texts = {name: str(value) for name, value in found.items() if value is not None}
         # A recipe's default rate may have moved since the run began.
         same = folder.stored_setting(resumed, "optimizer") == config.optimizer
         if same and config.optimizer in catalogue.RECIPES:

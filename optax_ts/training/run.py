@@ -19,6 +19,7 @@ from optax_ts.training import (
     diagnosing,
     folder,
     interrupts,
+    outputs,
     plan,
     results,
     resuming,
@@ -28,7 +29,7 @@ from optax_ts.training.engine import Loop, Setting
 from optax_ts.training.errors import Stopped, UserError
 from optax_ts.training.learner import State
 from optax_ts.training.memory import within_memory
-from optax_ts.training.results import Metrics
+from optax_ts.training.outputs import Metrics
 from optax_ts.training.task import Task
 
 __all__ = ["Task", "train"]
@@ -74,9 +75,9 @@ def train(
             return found.summary
         run, listeners = _Run(planned, found, console), [callback] if callback else []
         del found  # It may hold a copy of the whole state.
-        cluster.from_leader(lambda: results.restart_metrics(run.out, run.history))
+        cluster.from_leader(lambda: outputs.restart_metrics(run.out, run.history))
         if config.tensorboard and cluster.is_leader():
-            listeners.append(held.enter_context(results.tensorboard(run.out, run.history)))
+            listeners.append(held.enter_context(outputs.tensorboard(run.out, run.history)))
         run.take_rounds(listeners)
         return run.finish()
 
@@ -181,7 +182,7 @@ class _Run:
             summary["averaged_test_accuracy"] = accuracy = float(scores["test_accuracy"][0])
             averaged = f" ({accuracy:.2%} averaged over flips and shifts)"
         cluster.from_leader(
-            lambda: results.write_final(self.out, self.loop.state, self.history, summary)
+            lambda: outputs.write_final(self.out, self.loop.state, self.history, summary)
         )
         pace = f", {speed:,.0f} {'images' if self.images else 'examples'} a second" if speed else ""
         outcome = _outcome(last).capitalize() + averaged
@@ -194,7 +195,7 @@ class _Run:
         return summary
 
     def _diverged(self, symptom: str) -> Diverged:
-        cluster.from_leader(lambda: results.write_diagnosis(self.out, self.history))
+        cluster.from_leader(lambda: outputs.write_diagnosis(self.out, self.history))
         kept = f" The checkpoint of step {self.saved_step} is kept in {self.out}."
         return Diverged(f"The {symptom}. {self._advice()}" + (kept if self.saved_step else ""))
 
@@ -239,7 +240,7 @@ class _Run:
         )
 
     def _record_round(self) -> None:
-        results.append_metrics(self.out, self.history[-1])
+        outputs.append_metrics(self.out, self.history[-1])
         if self.loop.finished or time.monotonic() - self.saved_at >= self.config.checkpoint_seconds:
             self._save()
 

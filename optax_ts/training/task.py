@@ -49,18 +49,23 @@ class Task(NamedTuple):
         """Returns the task with its data as arrays, or refuses data that cannot be trained on."""
         if not callable(self.make_model):
             raise UserError("`make_model` is not a function. Pass one that takes a seed.")
-        smoothing = check("label_smoothing", self.label_smoothing) or 0.0
-        if smoothing and self.loss is not None:
-            raise UserError(
-                "`label_smoothing` does not apply to a `loss` of your own. Put it there."
-            )
-        return self._replace(
+        task = self._replace(
             train=self._arrays("train"),
             test=self._arrays("test"),
-            augment=self.augment
-            if self.augment == "alternating"
-            else check("augment", self.augment),
-            label_smoothing=smoothing,
+            augment=check("augment", self.augment),
+            label_smoothing=check("label_smoothing", self.label_smoothing) or 0.0,
+        )
+        if task.label_smoothing and task.loss is not None:
+            raise UserError("`label_smoothing` does not apply to your own `loss`. Put it in there.")
+        if task.augment == "alternating" and callable(task.train):
+            raise UserError("`augment=alternating` needs epochs. Give True for a sampler.")
+        return task
+
+    def under(self, augment: bool | None, label_smoothing: float | None) -> "Task":
+        """Applies a run's options, where they are given. True keeps the task's kind of flips."""
+        return self._replace(
+            augment=self.augment if augment is None else augment and (self.augment or augment),
+            label_smoothing=self.label_smoothing if label_smoothing is None else label_smoothing,
         )
 
     def _arrays(self, name: str) -> Any:

@@ -59,9 +59,9 @@ def load(config: TaskConfig) -> Workload:
             seed=seed,
             num_classes=len(classes),
         )
-        if isinstance(model, models.FastCNN):  # Your own images may be in order of class.
-            stride = math.ceil(train.inputs.size / _WHITENING_PIXELS)
-            model.whiten(train.inputs[::stride] * train.scale - train.mean)
+        if isinstance(model, models.FastCNN):
+            count = math.ceil(_WHITENING_PIXELS / math.prod(shape))
+            model.whiten(train.inputs[:count] * train.scale - train.mean)
         return model
 
     images_facts = {
@@ -70,8 +70,8 @@ def load(config: TaskConfig) -> Workload:
         "pixel_scale": float(train.scale),
         "pixel_mean": train.mean.ravel().tolist(),
     }
-    augment = options.augment and (catalogue.MODELS[options.model].augment or True)
-    task = Task(make_model, train, test, None, None, augment, options.label_smoothing or 0.0)
+    task = Task(make_model, train, test, augment=catalogue.MODELS[options.model].augment or False)
+    task = task.under(options.augment, options.label_smoothing)
     return Workload(task, options, precision, images_facts)
 
 

@@ -311,3 +311,9 @@ def test_the_link_takes_any_leaves(strict):
         _, state = jax.jit(link.update)([x if sign > 0 else -x for x in params], state)
     assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, first)
     assert list(map(float, state.reflection)) == pytest.approx([-1, -1, 0, 0], abs=0.01)
+
+
+def test_no_state_stands_for_a_fresh_one():
+    params, optimizer = {"w": jnp.ones(3)}, optax.sgd(0.5, momentum=0.9)
+    report = diagnose(lambda p: 5 * jnp.sum(p["w"] ** 2), params, optimizer, None)
+    assert report.ratio == pytest.approx(0.5 * 10 / 3.8, rel=1e-3)

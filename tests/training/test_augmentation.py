@@ -42,6 +42,17 @@ def test_small_shifts_reach_two_pixels_of_32_and_reflect_at_the_edge():
     assert set(shifted[:, 0, -1, 0].tolist()) == {29, 30, 31}
 
 
+def test_the_views_are_three_shifts_along_the_diagonal_and_their_mirrors():
+    image = jnp.arange(25.0).reshape(1, 5, 5, 1)
+    assert augmentation.views(image)[:, 0, 2, 1, 0].tolist() == [11, 5, 17, 13, 7, 19]
+
+
+def test_a_runs_options_override_those_of_a_task_only_where_they_are_given():
+    task = Task(linear, PAIR, PAIR, augment="alternating", label_smoothing=0.2)
+    assert task.under(None, None)[-2:] == task.under(True, None)[-2:] == ("alternating", 0.2)
+    assert task.under(False, 0)[-2:] == (False, 0)
+
+
 def test_smoothing_is_that_of_optax_and_leaves_the_test_loss_alone():
     learner = Learner(Task(linear, PAIR, PAIR, label_smoothing=0.3).checked(), epochs=1)
     variables, logits, labels = learner.variables(0), linear(0)(PAIR[0]), jnp.eye(8)
@@ -82,3 +93,14 @@ def test_a_run_reports_the_average_over_views_and_keeps_its_whitening(tmp_path):
     assert summary["averaged_test_accuracy"] == pytest.approx(averaged)
     assert cli.main(["train", "--resume", "--out", str(tmp_path)]) == 0
     assert cli.main(["train", "--resume", "--no-augment", "--out", str(tmp_path)]) == 1
+
+
+@pytest.mark.long
+def test_a_further_run_keeps_the_flips_off(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(40, 8, 8, 3), dtype=np.uint8)
+    np.savez(tmp_path / "own.npz", images=images, labels=np.arange(40) % 2)
+    first, second = (["--epochs", "1", "--devices", "1", "--out", tmp_path / x] for x in "ab")
+    first += ["--data", tmp_path / "own.npz", "--model", "fast-cnn", "--width", "0.1"]
+    for options in [*first, "--no-augment"], [*second, "--start-from", tmp_path / "a"]:
+        assert cli.main(["train", *map(str, options)]) == 0
+    assert json.loads((tmp_path / "b/config.json").read_text())["settings"]["augment"] is False

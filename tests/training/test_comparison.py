@@ -20,6 +20,7 @@ from optax_ts.training import catalogue, checkpoints, cli, data
 from optax_ts.training.comparison import (
     Contender,
     OutOfTime,
+    claims,
     compare,
     measures,
     protocol,
@@ -242,6 +243,11 @@ def test_verdicts_on_the_papers_claims(momentum, adam, bends, expected):
     verdicts = studies.verdicts({"reference": "ours", "optimizers": rows})
     for pattern, sentence in zip(expected, verdicts.values(), strict=True):
         assert re.search(pattern, sentence), sentence
+
+
+def test_no_verdict_is_given_without_runs_to_compare():
+    assert "Too few runs" in claims.smoothness(None)
+    assert "cannot be compared" in claims.against_adam(None)
 
 
 def test_a_study_that_has_begun_keeps_its_optimizers_and_their_grids():

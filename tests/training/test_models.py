@@ -149,6 +149,12 @@ def test_fast_cnn_whitens_the_patches_of_the_images_that_it_was_shown():
     assert not any(leaf.shape[:2] == (2, 2) for leaf in leaves(model, nnx.Param))
 
 
+def test_grey_images_in_three_channels_leave_no_filter_silent():
+    model, grey = FastCNN(7, width=0.125, rngs=nnx.Rngs(0)), IMAGES[..., :1].repeat(3, axis=3)
+    model.whiten(grey)
+    assert np.asarray(model.whitening(grey)).std(axis=(0, 1, 2)).min() > 0.2
+
+
 def test_a_passing_kernel_copies_its_inputs_and_is_not_taken_for_a_trained_one():
     layer = layers.conv(3, 8, 3, init=layers.passing, dtype=jnp.float32, rngs=nnx.Rngs(0))
     y = layer(IMAGES)

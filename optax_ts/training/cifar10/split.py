@@ -1,4 +1,4 @@
-"""What every source of CIFAR-10 returns."""
+"""What every source of images returns."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 class Split(NamedTuple):
-    """RGB `images` of shape (N, 32, 32, 3) and `labels` from 0 to 9 of shape (N,)."""
+    """`images` of shape (N, height, width, channels), and their `labels`, counted from 0."""
 
     images: NDArray[np.uint8]
     labels: NDArray[np.int32]

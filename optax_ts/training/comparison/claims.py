@@ -46,6 +46,8 @@ def against_adam(gap: Gap | None) -> str:
 
 
 def smoothness(gap: Gap | None) -> str:
+    if gap is None:
+        return "Too few runs finished, or they were too short, to compare their smoothness."
     return {
         -1: "Algorithm 2's loss is smoother than tuned Adam's, as the paper claims.",
         0: "Algorithm 2's loss is neither smoother nor rougher than tuned Adam's beyond noise.",

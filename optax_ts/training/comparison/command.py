@@ -81,7 +81,8 @@ def _begun_size(out: Path) -> dict[str, Any] | None:
 def _compare_in_study(config: CompareConfig, study: str, out: Path) -> None:
     folder.check_study(out, "networks")
     options = config.resolved()
-    print(f"{options.model}, {options.epochs} epochs")
+    length = f"{config.steps} steps" if config.steps else f"{options.epochs} epochs"
+    print(f"{options.model} at width {options.width:g}, {length}")
     begun = folder.stored_setting(out / options.model, "optimizers")
     entries = studies.entrants(study, options.model, begun)
     summary = _compare(config, out / options.model, entries, spacing=studies.SPACING)
@@ -99,11 +100,18 @@ def _compare_in_study(config: CompareConfig, study: str, out: Path) -> None:
     )
 
 
+def _scale(config: CompareConfig, out: Path) -> str | None:
+    """Returns the scale to hold a study's folder to. Format 1 did not record one."""
+    unrecorded = folder.read_config(out) and not folder.stored_setting(out, "scale")
+    return config.scale if config.study and not unrecorded else None
+
+
 def _compare(config: CompareConfig, out: Path, entries: Any, **more: Any) -> dict[str, Any]:
     work = workload.load(config)
     described = {name: getattr(work.options, name) for name in ("dataset", "model", "width")}
     described |= {
         "study": config.study,
+        "scale": _scale(config, out),
         "pretrained": config.pretrained,
         "precision": work.precision,
     }

@@ -247,7 +247,7 @@ def reruns(label: str, tuned: list[Trial], seeds: Sequence[int]) -> list[Trial]:
 def shortened(trials: list[Trial], total: int) -> list[Trial]:
     """Returns the same runs at each shorter length."""
     lengths = sorted({max(total // divisor, 1) for divisor in _SHORTER} - {total}, reverse=True)
-    return [Trial(*t[:3], numbers=t.numbers, steps=steps) for steps in lengths for t in trials]
+    return [t.afresh(steps) for steps in lengths for t in trials]
 
 
 def _gains_from_vmap(learner: Learner, seed: int) -> bool:

@@ -54,6 +54,10 @@ class Trial(NamedTuple):
             return -math.inf, -math.inf
         return *self.validation_accuracy[-1:], -self.validation_loss[-1]
 
+    def afresh(self, steps: int | None) -> "Trial":
+        """Returns the same run, not yet begun, at this length."""
+        return Trial(self.optimizer, self.rate, self.seed, numbers=self.numbers, steps=steps)
+
     def extended(self, metrics: dict[str, Any]) -> "Trial":
         """Adds a round's value to each sequence, or records that a loss was not finite."""
         if self.diverged or not np.isfinite([metrics["train_loss"], metrics["test_loss"]]).all():
@@ -68,7 +72,7 @@ class Trial(NamedTuple):
         return self._replace(**longer)
 
     def as_json(self) -> dict[str, Any]:
-        """Returns the fields, less those that this kind of trial never fills."""
+        """Returns the fields, less the optional ones after `test_accuracy` that are empty."""
         return {
             name: value
             for name, value in self._asdict().items()
@@ -244,7 +248,7 @@ class Runner:
         return list(map(Trial.extended, trials, loop.end_round(self.validation)))
 
     def _replay(self, stored: Trial, out: Path) -> None:
-        fresh = Trial(*stored[:3], numbers=stored.numbers, steps=stored.steps)
+        fresh = stored.afresh(stored.steps)
         program, setting = self.program(fresh), self.setting(fresh)
         loop = Loop(program, program.start([setting], [fresh.seed]), setting["steps"])
         rounds = len(stored.train_loss)

@@ -33,8 +33,18 @@ class _Whitening(nnx.Module):
         patches = np.lib.stride_tricks.sliding_window_view(images, (2, 2), axis=(1, 2))
         rows = np.moveaxis(patches, 3, -1).reshape(-1, 4 * images.shape[3]).astype(np.float64)
         variances, directions = np.linalg.eigh(rows.T @ rows / len(rows))
-        least = _LEAST_VARIANCE * (variances.mean() or 1)
-        self.filters[...] = jnp.asarray(self._signed(directions / np.sqrt(variances + least)))
+        random = np.random.RandomState(0)
+        # LAPACK may return either sign, and the machines of one run must agree.
+        directions *= np.sign(random.randn(len(directions)) @ directions)
+        usual = variances.mean() or 1
+        filters = directions / np.sqrt(variances + _LEAST_VARIANCE * usual)
+        # Grey images in three channels leave some filters silent, and batch norm would blow those
+        # up. They become mixtures of the others.
+        silent = variances < 1e-9 * usual
+        live = filters[:, ~silent]
+        mixtures = random.randn(live.shape[1], len(filters) - live.shape[1])
+        filters[:, silent] = live @ mixtures / max(live.shape[1], 1) ** 0.5
+        self.filters[...] = jnp.asarray(self._signed(filters))
 
     @staticmethod
     def _signed(filters: np.ndarray) -> np.ndarray:

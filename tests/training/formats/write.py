@@ -2,8 +2,9 @@
 
     python tests/training/formats/write.py tests/training/formats/1.zip
 
-1.zip was written by commit df145ca. Each state is saved after STEPS steps, and `expected.npz` holds
-the weights that the same release reached after as many more.
+1.zip was written by commit df145ca, in which `outputs` was named `results`. Each state is saved
+after STEPS steps, and `expected.npz` holds the weights that the same release reached after as many
+more.
 """
 
 import contextlib
@@ -82,14 +83,14 @@ def write_states():
 
 def write_runs():
     """Each run is stored twice: stopped halfway by Ctrl-C, and finished."""
-    from optax_ts.training import cli, results
+    from optax_ts.training import cli, outputs
 
     def stop_halfway(append, run, metrics):
         append(run, metrics)
         if metrics["epoch"] == 6 and run.parent.name == "stopped":
             signal.raise_signal(signal.SIGINT)
 
-    results.append_metrics = functools.partial(stop_halfway, results.append_metrics)
+    outputs.append_metrics = functools.partial(stop_halfway, outputs.append_metrics)
     for stage in "stopped", "finished":
         for name in TRAINED:
             cli.main(f"{TRAIN} --optimizer {name} --out {stage}/{name}".split())
