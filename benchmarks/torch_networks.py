@@ -81,16 +81,16 @@ def efficientnetv2() -> nn.Module:
 
 
 def fast_cnn() -> nn.Module:
+    def unit(m: int, n: int, *pool: nn.Module) -> list[nn.Module]:
+        conv, norm = conv_norm(m, n, 3)
+        norm.weight.requires_grad_(False)
+        return [conv, *pool, norm, nn.GELU()]
+
     whitening = nn.Conv2d(3, 24, 2, bias=False).requires_grad_(False)
     steps = [nn.ReplicationPad2d((0, 1, 0, 1)), whitening, nn.GELU()]
-    previous = 24
-    for features in (64, 256, 256):
-        for first in True, False:
-            conv, norm = conv_norm(previous, features, 3)
-            norm.weight.requires_grad_(False)
-            steps += [conv, *[nn.MaxPool2d(2)] * first, norm, nn.GELU()]
-            previous = features
-    return nn.Sequential(*steps, nn.MaxPool2d(4), nn.Flatten(), nn.Linear(previous, 10))
+    for m, n in (24, 64), (64, 256), (256, 256):
+        steps += [*unit(m, n, nn.MaxPool2d(2)), Residual(*unit(n, n), *unit(n, n))]
+    return nn.Sequential(*steps, nn.MaxPool2d(4), nn.Flatten(), nn.Linear(256, 10))
 
 
 NETWORKS = {

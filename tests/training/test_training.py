@@ -313,7 +313,7 @@ def test_memory_stays_flat_over_the_epochs():
 def test_the_accelerator_path_reads_back_once_an_epoch_and_agrees(monkeypatch):
     expected, _ = small_loop()
     list(expected.steps(RATE))
-    monkeypatch.setattr(engine, "_on_cpu", lambda: False)
+    monkeypatch.setattr(engine, "on_cpu", lambda: False)
     (running, _), reads = small_loop(), []
     monkeypatch.setattr(running, "failures", lambda: reads.append(running.step) or [None])
     with jax.transfer_guard("disallow"):

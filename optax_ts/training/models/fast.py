@@ -19,7 +19,6 @@ from optax_ts.training.models import layers
 _FEATURES = (64, 256, 256)
 # Added to each variance that whitening divides by, as a share of the pixels' own variance.
 _LEAST_VARIANCE = 5e-4
-_LOGIT_GAIN = 0.5
 
 
 class _Whitening(nnx.Module):
@@ -59,23 +58,27 @@ class _Whitening(nnx.Module):
         )
 
 
-class _Unit(nnx.Module):
-    """A convolution that starts by passing its input on, then batch norm and GELU."""
+class _Stage(nnx.Module):
+    """A convolution and a max pool, then two more in a residual branch. Each has norm and GELU."""
 
-    def __init__(
-        self, inputs: int, outputs: int, *, pool: bool, dtype: DTypeLike, rngs: nnx.Rngs
-    ) -> None:
-        self.conv = layers.conv(inputs, outputs, 3, init=layers.passing, dtype=dtype, rngs=rngs)
-        self.norm = layers.batch_norm(outputs, use_scale=False, rngs=rngs)
-        self.pool = pool
+    def __init__(self, inputs: int, outputs: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.convs = nnx.List(
+            layers.conv(n, outputs, 3, init=layers.passing, dtype=dtype, rngs=rngs)
+            for n in (inputs, outputs, outputs)
+        )
+        self.norms = nnx.List(
+            layers.batch_norm(outputs, use_scale=False, rngs=rngs) for _ in self.convs
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = self.conv(x)
-        return nnx.gelu(self.norm(layers.max_pool(x) if self.pool else x))
+        x = branch = nnx.gelu(self.norms[0](layers.max_pool(self.convs[0](x))))
+        for i in 1, 2:
+            branch = nnx.gelu(self.norms[i](self.convs[i](branch)))
+        return x + branch
 
 
 class FastCNN(layers.ImageClassifier):
-    """Fixed whitening filters, three pairs of convolutions, a global max pool and a classifier.
+    """Fixed whitening filters, three stages of convolutions, a global max pool and a classifier.
 
     Call `whiten` before training it.
 
@@ -101,10 +104,8 @@ class FastCNN(layers.ImageClassifier):
             raise UserError(f"fast-cnn needs images of 8 x 8 or more, not {rows} x {columns}.")
         features = [8 * channels, *(layers.scaled(n, width) for n in _FEATURES)]
         self.whitening = _Whitening(channels, dtype)
-        self.units = nnx.List(
-            _Unit(m if first else n, n, pool=first, dtype=dtype, rngs=rngs)
-            for m, n in itertools.pairwise(features)
-            for first in (True, False)
+        self.stages = nnx.List(
+            _Stage(m, n, dtype=dtype, rngs=rngs) for m, n in itertools.pairwise(features)
         )
         self.head = layers.classifier(features[-1], num_classes, rngs=rngs)
 
@@ -114,6 +115,6 @@ class FastCNN(layers.ImageClassifier):
 
     def logits(self, images: jax.Array) -> jax.Array:
         x = nnx.gelu(self.whitening(images))
-        for unit in self.units:
-            x = unit(x)
-        return self.head(x.max(axis=(1, 2))) * _LOGIT_GAIN
+        for stage in self.stages:
+            x = stage(x)
+        return self.head(x.max(axis=(1, 2)))
