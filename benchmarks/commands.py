@@ -2,15 +2,13 @@
 
     OPTAX_TS_DATA=DIR python benchmarks/commands.py --out benchmarks/results
 
-Each runs once, in a fresh process, with nothing compiled.
+Each runs once, with seed 0.
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from optax_ts.training import folder
@@ -27,24 +25,19 @@ COMMANDS = [
 ]
 
 
-def outcome(command: str) -> dict[str, object]:
+def last_line(command: str) -> str:
     first, *options = command.split()
     program = [str(EXAMPLES / first)] if first.endswith(".py") else ["-m", "optax_ts", first]
     with tempfile.TemporaryDirectory() as work:
-        environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-        start = time.perf_counter()
-        printed = subprocess.check_output(
-            [sys.executable, *program, *options], cwd=work, env=environment, text=True
-        )
-    last = printed.splitlines()[-1].partition(" Results are in")[0]
-    return {"seconds": round(time.perf_counter() - start, 1), "last_line": last}
+        printed = subprocess.check_output([sys.executable, *program, *options], cwd=work, text=True)
+    return printed.splitlines()[-1].partition("%")[0] + "%"  # Its speed may follow.
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="folder for the results")
     args = parser.parse_args()
-    folder.write_json(args.out / "commands.json", {line: outcome(line) for line in COMMANDS})
+    folder.write_json(args.out / "commands.json", {line: last_line(line) for line in COMMANDS})
 
 
 if __name__ == "__main__":

@@ -51,8 +51,7 @@ def plan(*, rehearsal: bool) -> list[Part]:
         return part(f"updates/{title}", estimate, "updates", **common, **options)
 
     def training(network: str, side: str, estimate: float) -> Part:
-        batch = batch_size * (2 if network == "fast-cnn" else 1)  # As each is trained.
-        size = {"batch_size": batch, "seconds": 2 * rounds * round_seconds}
+        size = {"batch_size": batch_size, "seconds": 2 * rounds * round_seconds}
         name = f"training/{network}/{side}"
         return part(name, estimate, "training", side=side, network=network, **common, **size)
 

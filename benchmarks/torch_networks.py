@@ -88,8 +88,9 @@ def fast_cnn() -> nn.Module:
 
     whitening = nn.Conv2d(3, 24, 2, bias=False).requires_grad_(False)
     steps = [nn.ReplicationPad2d((0, 1, 0, 1)), whitening, nn.GELU()]
-    for m, n in (24, 64), (64, 256), (256, 256):
-        steps += [*unit(m, n, nn.MaxPool2d(2)), Residual(*unit(n, n), *unit(n, n))]
+    for m, n, depth in (24, 64, 1), (64, 256, 2), (256, 256, 2):
+        branch = [step for _ in range(depth) for step in unit(n, n)]
+        steps += [*unit(m, n, nn.MaxPool2d(2)), Residual(*branch)]
     return nn.Sequential(*steps, nn.MaxPool2d(4), nn.Flatten(), nn.Linear(256, 10))
 
 

@@ -36,7 +36,6 @@ class Model(NamedTuple):
         class_name: Its name there.
         rates: The default rates.
         image_shape: None if it is built for any.
-        batch_size: That on CIFAR-10, if it is not the data set's.
         augment: Its own kind of augmentation, as in `Task`, if it has one.
         label_smoothing: As in `Task`.
     """
@@ -44,7 +43,6 @@ class Model(NamedTuple):
     class_name: str
     rates: Rates
     image_shape: tuple[int, int, int] | None = (32, 32, 3)
-    batch_size: int | None = None
     augment: Literal["alternating"] | None = None
     label_smoothing: float = 0.0
 
@@ -52,7 +50,7 @@ class Model(NamedTuple):
 MODELS = {
     "mlp": Model("MLP", Rates(0.05, 3e-3), image_shape=None),
     "small-cnn": Model("SmallCNN", Rates(0.15, 1e-2), image_shape=None),
-    "fast-cnn": Model("FastCNN", Rates(0.1, 5e-3), None, 256, "alternating", label_smoothing=0.2),
+    "fast-cnn": Model("FastCNN", Rates(0.1, 5e-3), None, "alternating", label_smoothing=0.2),
     "alexnet": Model("AlexNet", Rates(0.015, 1e-3)),
     "vgg16": Model("VGG16", Rates(0.01, 1e-3)),
     "efficientnetv2": Model("EfficientNetV2", Rates(0.015, 1e-3)),

@@ -54,7 +54,7 @@ class TaskConfig:
     steps: int | None = None
     """The length of the run in steps, in place of `epochs`."""
     batch_size: int | None = None
-    """Examples in a step, over all devices. By default 32; on cifar10 128, or 256 for fast-cnn."""
+    """Examples in one step, over all devices. By default 128 for cifar10, and otherwise 32."""
     schedule: str | None = None
     """For optimizers without their own: a warm-up and a linear fall (default), or the paper's."""
     precision: str = "auto"
@@ -100,7 +100,6 @@ class TaskConfig:
             raise UserError("`pretrained` needs `model=efficientnetv2` at `width=1`.")
         if self.data_dir is not None and dataset != "cifar10":
             raise UserError("`data_dir` is for CIFAR-10. Add `dataset=cifar10`, or leave it out.")
-        own_batch = network.batch_size if dataset == "cifar10" else None
         # A mirrored digit is no digit.
         augment = bool(network.augment) and dataset != "digits"
         smoothing = network.label_smoothing or None
@@ -109,7 +108,7 @@ class TaskConfig:
             model,
             width,
             epochs=self.epochs or facts.epochs,
-            batch_size=self.batch_size or own_batch or facts.batch_size,
+            batch_size=self.batch_size or facts.batch_size,
             augment=augment if self.augment is None else self.augment,
             label_smoothing=smoothing if self.label_smoothing is None else self.label_smoothing,
         )

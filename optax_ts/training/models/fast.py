@@ -17,6 +17,11 @@ from optax_ts.training.errors import UserError
 from optax_ts.training.models import layers
 
 _FEATURES = (64, 256, 256)
+_DEPTHS = (
+    1,
+    2,
+    2,
+)  # Of the residual branches. The first has the largest maps, which cost the most.
 # Added to each variance that whitening divides by, as a share of the pixels' own variance.
 _LEAST_VARIANCE = 5e-4
 
@@ -59,12 +64,14 @@ class _Whitening(nnx.Module):
 
 
 class _Stage(nnx.Module):
-    """A convolution and a max pool, then two more in a residual branch. Each has norm and GELU."""
+    """A convolution and a max pool, then `depth` more in a residual branch."""
 
-    def __init__(self, inputs: int, outputs: int, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, depth: int, *, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
         self.convs = nnx.List(
             layers.conv(n, outputs, 3, init=layers.passing, dtype=dtype, rngs=rngs)
-            for n in (inputs, outputs, outputs)
+            for n in (inputs, *[outputs] * depth)
         )
         self.norms = nnx.List(
             layers.batch_norm(outputs, use_scale=False, rngs=rngs) for _ in self.convs
@@ -72,7 +79,7 @@ class _Stage(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = branch = nnx.gelu(self.norms[0](layers.max_pool(self.convs[0](x))))
-        for i in 1, 2:
+        for i in range(1, len(self.convs)):
             branch = nnx.gelu(self.norms[i](self.convs[i](branch)))
         return x + branch
 
@@ -105,7 +112,8 @@ class FastCNN(layers.ImageClassifier):
         features = [8 * channels, *(layers.scaled(n, width) for n in _FEATURES)]
         self.whitening = _Whitening(channels, dtype)
         self.stages = nnx.List(
-            _Stage(m, n, dtype=dtype, rngs=rngs) for m, n in itertools.pairwise(features)
+            _Stage(m, n, depth, dtype=dtype, rngs=rngs)
+            for (m, n), depth in zip(itertools.pairwise(features), _DEPTHS, strict=True)
         )
         self.head = layers.classifier(features[-1], num_classes, rngs=rngs)
 
