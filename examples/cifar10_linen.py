@@ -2,7 +2,7 @@
 
     python examples/cifar10_linen.py [--data-dir DIR]
 
-It needs the [train] extra. Four epochs reach a test accuracy of 76.8%.
+It needs the [train] extra. docs/results/cifar10.md has its accuracy.
 """
 
 from typing import Any

@@ -2,7 +2,7 @@
 
     python examples/cifar10_nnx.py [--data-dir DIR]
 
-It needs the [train] extra. Four epochs reach a test accuracy of 75.1%.
+It needs the [train] extra. docs/results/cifar10.md has its accuracy.
 """
 
 import jax

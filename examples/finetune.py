@@ -2,8 +2,8 @@
 
     python examples/finetune.py [--data-dir DIR]
 
-It needs the [train] extra, and downloads 29 MB of weights. One epoch reaches a test accuracy of
-72.6%.
+It needs the [train] extra, and downloads 29 MB of weights.
+docs/results/cifar10.md has its accuracy.
 """
 
 import jax

@@ -4,7 +4,7 @@
     JAX_NUM_CPU_DEVICES=4 python examples/sharded.py runs/sharded
 
 It needs the [train] extra. The variable makes four devices of one CPU; leave it out on GPUs. The
-second command goes on from epoch 4, and reaches a test accuracy of 98.9% on digits.
+second command goes on from epoch 4, and reaches a test accuracy of over 95% on digits.
 """
 
 from pathlib import Path
