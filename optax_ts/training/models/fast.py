@@ -17,11 +17,8 @@ from optax_ts.training.errors import UserError
 from optax_ts.training.models import layers
 
 _FEATURES = (64, 256, 256)
-_DEPTHS = (
-    1,
-    2,
-    2,
-)  # Of the residual branches. The first has the largest maps, which cost the most.
+# The convolutions in each residual branch. The first has the largest maps, which cost the most.
+_DEPTHS = (1, 2, 2)
 # Added to each variance that whitening divides by, as a share of the pixels' own variance.
 _LEAST_VARIANCE = 5e-4
 
